@@ -1,0 +1,1 @@
+"""ServeTune makes a model that TorchServe serves faster, from its own traffic."""

@@ -1,0 +1,1 @@
+"""What an operator runs. Importing any of it imports no torch."""

@@ -1,0 +1,17 @@
+"""The errors that ServeTune raises on purpose."""
+
+
+class ServeTuneError(Exception):
+    """A fault that the user can mend. The message names the cause and the remedy."""
+
+
+class Untunable(ServeTuneError):
+    """The module cannot be tuned safely, and trying again would not change that."""
+
+
+def one_line(error: BaseException, limit: int = 300) -> str:
+    """The gist of any error, short enough for a status or a log line."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if isinstance(error, ServeTuneError):
+        return " ".join(lines)[: 2 * limit]
+    return f"{type(error).__name__}: {lines[0] if lines else ''}"[:limit]

@@ -1,0 +1,1 @@
+"""What runs in the worker: interception, routing, recording and adoption."""

@@ -1,0 +1,170 @@
+"""The `servetune:` section of `model-config.yaml`."""
+
+from __future__ import annotations
+
+import difflib
+import hashlib
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from servetune.errors import ServeTuneError
+
+_SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
+_SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _number(value)
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", value.strip().lower())
+    unit = match and (match[2] if match[2] in _SECONDS else match[2].removesuffix("s") or "s")
+    if not match or unit not in _SECONDS or match[2] == "ms":
+        raise ValueError("expected a time such as 90s, 10m, 2h or 7d")
+    return float(match[1]) * _SECONDS[unit]
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _share(value: Any) -> Any:
+    if isinstance(value, str) and value.strip().endswith("%"):
+        return float(value.strip()[:-1]) / 100
+    return _number(value)
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    """`auto`, one item, or items with commas between them, as well as a list."""
+    items = re.split(r"[,\s]+", value.strip()) if isinstance(value, str) else value
+    if isinstance(items, list | tuple):
+        if not items:
+            raise ValueError("expected at least one entry, or auto")
+        if [_word(item) for item in items] == ["auto"]:
+            return None
+    return items
+
+
+Word = BeforeValidator(_word)
+Precision = Annotated[Literal["fp32", "fp16", "bf16", "int8", "fp8"], Word]
+Kind = Annotated[Literal["scores", "embedding", "values", "exact"], Word]
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(ge=0)]
+Share = Annotated[float, BeforeValidator(_share), Field(ge=0, le=1)]
+Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
+Amount = Annotated[float, BeforeValidator(_number), Field(ge=0)]
+Size = Annotated[ByteSize, BeforeValidator(_number), Field(ge=1024)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class GateSettings(_Section):
+    """How far an engine's answers may be from the original's."""
+
+    max_accuracy_loss: Amount = 1.0
+    min_agreement: Share = 0.95
+    max_probability_shift: Share = 0.05
+    min_cosine: Share = 0.99
+    min_row_cosine: Share = 0.9
+    max_error: Amount = 0.05
+    min_equal: Share = 0.99
+    outputs: dict[str, Kind] = {}
+    metric: Annotated[str, Field(pattern=r"^[\w./-]+:\w+$")] | None = None
+    max_metric: Amount = 0.01
+
+
+class Settings(_Section):
+    """Every setting, with its default. docs/settings.md explains them."""
+
+    handler: str | None = None
+    modules: Annotated[tuple[str, ...] | None, BeforeValidator(_listed)] = None
+    mode: Annotated[Literal["auto", "observe"], Word] = "auto"
+
+    min_samples: Count = 300
+    max_samples: Count = 4096
+    max_sample_bytes: Size = ByteSize(10**9)
+    max_sample_age: Annotated[Seconds, Field(gt=0)] = 7 * 86400
+
+    precisions: Annotated[tuple[Precision, ...] | None, BeforeValidator(_listed)] = None
+    calibration: Annotated[Literal["max", "entropy", "percentile"], Word] = "max"
+    min_speedup: Amount = 1.1
+    max_profiles: Annotated[Count, Field(le=32)] = 4
+    engine_memory: Size = ByteSize(4 * 10**9)
+    padding_unused: bool = False
+    gate: GateSettings = GateSettings()
+
+    build_timeout: Annotated[Seconds, Field(gt=0)] = 3600
+    build_threads: Count | None = None
+    build_memory: Size | None = None
+    search_time: Seconds = 600
+
+    cooldown: Seconds = 600
+    drift_window: Annotated[Count, Field(ge=50)] = 1000
+    shadow_share: Share = 0.02
+    shadow_budget: Share = 0.02
+    disk_budget: Size = ByteSize(10**10)
+
+    def gated_under(self) -> str:
+        """A digest of the settings that decide whether an engine may serve.
+
+        Values, not the set of keys, go into it: a later release may add a setting without
+        orphaning stored engines.
+        """
+        gate = self.gate.model_dump_json(exclude_defaults=True)
+        deciding = (gate, sorted(self.precisions or ()), self.padding_unused, self.min_speedup)
+        return hashlib.sha256(repr(deciding).encode()).hexdigest()[:12]
+
+
+def parse_settings(section: object) -> Settings:
+    """Check the value of the `servetune:` key. Raises ServeTuneError, naming every fault."""
+    if section is None:
+        return Settings()
+    if not isinstance(section, Mapping):
+        raise ServeTuneError(
+            f"servetune: is {section!r} but should hold settings. "
+            "Put one 'key: value' on each line below it, indented."
+        )
+    try:
+        settings = Settings.model_validate(dict(section))
+    except ValidationError as error:
+        raise ServeTuneError("\n".join(map(_explain, error.errors()))) from None
+    if settings.min_samples > settings.max_samples:
+        raise ServeTuneError(
+            f"servetune.min_samples is {settings.min_samples} but at most {settings.max_samples} "
+            "rows are kept. Lower it, or raise max_samples."
+        )
+    return settings
+
+
+def _nearest(word: object, choices: Iterable[str]) -> str:
+    return difflib.get_close_matches(str(word).lower(), list(choices), n=1, cutoff=0)[0]
+
+
+def _explain(fault: ErrorDetails) -> str:
+    path = [str(part) for part in fault["loc"] if not isinstance(part, int)]
+    subject = ".".join(["servetune", *path])
+    if fault["type"] == "extra_forbidden":
+        gate = list(GateSettings.model_fields)
+        known = gate if len(path) > 1 else [*Settings.model_fields, *(f"gate.{k}" for k in gate)]
+        return f"{subject} is not a setting. Did you mean {_nearest(path[-1], known)}?"
+    found = f"{subject} is {fault['input']!r}"
+    if fault["type"] == "literal_error":
+        choices = re.findall(r"'([^']+)'", str(fault["ctx"]["expected"]))
+        nearest = _nearest(fault["input"], choices)
+        return f"{found} but should be one of {', '.join(choices)}. Did you mean {nearest}?"
+    if fault["type"].startswith("byte_size"):
+        return f"{found}: expected a size such as 500MB or 2GB."
+    if fault["type"] == "string_pattern_mismatch":
+        return f"{found}: expected a file and a function, such as metrics.py:loss."
+    reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"{found}: {reason}."

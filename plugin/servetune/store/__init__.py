@@ -1,0 +1,1 @@
+"""The only thing that workers, builders and the command line share."""

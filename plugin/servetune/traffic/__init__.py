@@ -1,0 +1,1 @@
+"""What traffic looks like, as plain data: signatures, samples, shapes and profiles."""

@@ -1,0 +1,1 @@
+"""What runs in the builder: export, calibration, gate and race."""
