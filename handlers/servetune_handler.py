@@ -1,0 +1,1 @@
+from servetune.serving.handler import handle  # noqa: F401

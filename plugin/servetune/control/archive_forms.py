@@ -1,0 +1,238 @@
+"""Reading and writing the three forms of a model archive: .mar, .tar.gz and folder."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import os
+import posixpath
+import re
+import shutil
+import stat
+import tarfile
+import tempfile
+import time
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Literal, cast
+
+from servetune.errors import ServeTuneError
+
+MANIFEST = "MAR-INF/MANIFEST.json"
+_CHUNK = 1 << 20
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
+
+
+@dataclass(frozen=True)
+class Member:
+    """A file in an archive, to be streamed. `open` works while the archive is open."""
+
+    size: int
+    open: Callable[[], IO[bytes]]
+    executable: bool = False
+    deflated: bool = False
+
+    @classmethod
+    def of(cls, content: bytes) -> Member:
+        return cls(len(content), partial(io.BytesIO, content))
+
+    def read(self) -> bytes:
+        with self.open() as stream:
+            return stream.read()
+
+    @property
+    def mode(self) -> int:
+        return 0o755 if self.executable else 0o644
+
+
+def form_of(target: Path) -> Literal["mar", "tgz", "folder"]:
+    """The form that TorchServe expects under this name."""
+    if target.name.endswith(".mar"):
+        return "mar"
+    if target.name.endswith((".tar.gz", ".tgz")):
+        return "tgz"
+    if target.suffix.lower() in (".mar", ".zip", ".tar", ".gz", ".tgz"):
+        raise ServeTuneError(
+            f"{target}: TorchServe does not load a file of this name. "
+            "End it in .mar or .tar.gz, or leave the ending off for a folder."
+        )
+    return "folder"
+
+
+@contextmanager
+def read_archive(source: Path) -> Iterator[dict[str, Member]]:
+    """The files that TorchServe would unpack, by path. Damage found meanwhile is reported too."""
+    try:
+        if source.is_dir():
+            entries = list(source.iterdir())
+            root = entries[0] if len(entries) == 1 and entries[0].is_dir() else source
+            root = source if root.name == "MAR-INF" else root
+            yield dict(_folder_members(source, root, ()))
+            return
+        with source.open("rb") as stream:
+            gzipped = stream.read(2) == b"\x1f\x8b"
+        if gzipped:
+            with gzip.open(source) as plain, tarfile.open(fileobj=plain, mode="r:") as tar:
+                members = dict(_tar_members(source, tar))
+                while plain.read(_CHUNK):  # The checksum is at the very end.
+                    pass
+                yield members
+        else:
+            with zipfile.ZipFile(source) as archive:
+                yield dict(_zip_members(source, archive))
+    except _DAMAGE as error:
+        raise ServeTuneError(
+            f"{source} is damaged, or is no .mar or .tar.gz archive ({error}). "
+            "Copy it again, or make it again with torch-model-archiver."
+        ) from None
+
+
+def _inside(source: Path, path: str, subject: str) -> str:
+    """`path` in its normal form, if it stays inside the archive's folder."""
+    normal = posixpath.normpath(path)
+    if re.match(r"[/\\]|[A-Za-z]:[/\\]", path) or ".." in re.split(r"[/\\]", normal):
+        raise _leaves(source, subject)
+    return normal
+
+
+def _leaves(source: Path, subject: str) -> ServeTuneError:
+    return ServeTuneError(
+        f"{source}: {subject!r} leads out of the archive's folder, but every path and link must "
+        "stay inside. Make the archive again with a copy of that file in it."
+    )
+
+
+def _no_file(source: Path, name: str) -> ServeTuneError:
+    return ServeTuneError(
+        f"{source}: {name!r} is neither a readable file nor a link to one. "
+        "Make the archive again without it."
+    )
+
+
+def _zip_members(source: Path, archive: zipfile.ZipFile) -> Iterator[tuple[str, Member]]:
+    for info in archive.infolist():
+        name = _inside(source, info.filename, info.filename)
+        mode = info.external_attr >> 16
+        if info.flag_bits & 1 or info.compress_type not in (0, zipfile.ZIP_DEFLATED):
+            raise _no_file(source, name)  # Encrypted, or packed in a way that Java cannot read.
+        if stat.S_ISLNK(mode):
+            link = archive.read(info).decode(errors="replace")
+            _inside(source, posixpath.join(posixpath.dirname(name), link), name)
+        if not info.is_dir():
+            opener = partial(archive.open, info)
+            yield name, Member(info.file_size, opener, bool(mode & 0o100), bool(info.compress_type))
+
+
+def _tar_members(source: Path, tar: tarfile.TarFile) -> Iterator[tuple[str, Member]]:
+    def unpacked(path: str, subject: str) -> str:  # TorchServe drops the first folder.
+        _inside(source, path, subject)
+        return _inside(source, path.split("/", 1)[-1], subject)
+
+    for info in tar.getmembers():
+        name = unpacked(info.name, info.name)
+        if info.issym():
+            _inside(source, posixpath.join(posixpath.dirname(name), info.linkname), name)
+        elif info.islnk():
+            unpacked(info.linkname, name)
+        if info.isdir():
+            continue
+        try:
+            stream = tar.extractfile(info)
+        except (KeyError, RecursionError):
+            stream = None
+        if stream is None:
+            raise _no_file(source, name)
+        size = info.size if info.isfile() else stream.seek(0, os.SEEK_END)
+        opener = cast(Callable[[], IO[bytes]], partial(tar.extractfile, info))
+        yield name, Member(size, opener, bool(info.mode & 0o100))
+
+
+def _folder_members(
+    source: Path, folder: Path, parents: tuple[str, ...], prefix: str = ""
+) -> Iterator[tuple[str, Member]]:
+    parents = (*parents, os.path.realpath(folder))
+    for path in sorted(folder.iterdir()):
+        name, real = prefix + path.name, os.path.realpath(path)
+        if not Path(real).is_relative_to(source.resolve()):
+            raise _leaves(source, name)
+        if path.is_dir() and real not in parents:
+            yield from _folder_members(source, path, parents, f"{name}/")
+        elif path.is_file():
+            facts = path.stat()
+            yield (
+                name,
+                Member(facts.st_size, partial(io.FileIO, path), bool(facts.st_mode & 0o100)),
+            )
+        else:
+            raise _no_file(source, name)
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """A path to write to, which becomes `target` by rename if the block ends well."""
+    if target.is_dir() and not (form_of(target) == "folder" and (target / MANIFEST).is_file()):
+        raise ServeTuneError(
+            f"{target} is a folder that holds no model archive, so it is not replaced. "
+            f"Name the archive itself, such as {target / 'tuned.mar'}."
+        )
+    if target.is_file() and form_of(target) == "folder":
+        raise ServeTuneError(
+            f"{target} is a file, but a name with no .mar or .tar.gz ending stands for a folder. "
+            "Choose another name."
+        )
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # TorchServe skips hidden folders when it loads a whole model store.
+    with tempfile.TemporaryDirectory(prefix=".servetune-", dir=target.parent) as scratch:
+        draft, old = Path(scratch, "new", target.name), Path(scratch, "old")
+        draft.parent.mkdir()
+        yield draft
+        try:
+            if target.is_dir():
+                target.rename(old)
+            draft.replace(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
+
+
+def write_archive(target: Path, members: Mapping[str, Member]) -> None:
+    """Write `members` in the form that the name asks for, whole or not at all."""
+    write = {"mar": _write_zip, "tgz": _write_tar, "folder": _write_folder}[form_of(target)]
+    with replacing(target) as draft:
+        write(draft, members)
+
+
+def _write_zip(target: Path, members: Mapping[str, Member]) -> None:
+    with zipfile.ZipFile(target, "w") as archive:
+        for name, member in members.items():
+            info = zipfile.ZipInfo(name, time.localtime()[:6])
+            info.file_size = member.size  # Decides whether the entry needs ZIP64.
+            info.external_attr = (stat.S_IFREG | member.mode) << 16
+            info.compress_type = zipfile.ZIP_DEFLATED if member.deflated else zipfile.ZIP_STORED
+            with member.open() as stream, archive.open(info, "w") as output:
+                shutil.copyfileobj(stream, output, _CHUNK)
+
+
+def _write_tar(target: Path, members: Mapping[str, Member]) -> None:
+    root = re.sub(r"\.(tar\.gz|tgz)$", "", target.name).strip(".") or "model"
+    with tarfile.open(target, "w:gz", compresslevel=1) as tar:
+        for name, member in members.items():
+            info = tarfile.TarInfo(f"{root}/{name}")
+            info.size, info.mode, info.mtime = member.size, member.mode, int(time.time())
+            with member.open() as stream:
+                tar.addfile(info, stream)
+
+
+def _write_folder(target: Path, members: Mapping[str, Member]) -> None:
+    for name, member in members.items():
+        path = target / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with member.open() as stream, path.open("wb") as output:
+            shutil.copyfileobj(stream, output, _CHUNK)
+        if member.executable:
+            path.chmod(member.mode)

@@ -1,0 +1,79 @@
+"""A small HTTP client for a TorchServe on this machine."""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException, HTTPMessage
+from typing import Any
+
+HOST = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Reply:
+    """An answer and its round-trip time. Status 0 means that none came; the body says why."""
+
+    status: int
+    headers: HTTPMessage
+    body: bytes
+    seconds: float
+
+    @property
+    def text(self) -> str:
+        return self.body.decode(errors="replace")
+
+    def json(self) -> Any:
+        return json.loads(self.body)
+
+
+class Client:
+    """One kept-alive connection per thread. It never retries, so no failure is hidden."""
+
+    def __init__(self, port: int, token: str | None = None, timeout: float = 300) -> None:
+        self.port = port
+        self.token = token
+        self._timeout = timeout
+        self._local = threading.local()
+
+    def request(
+        self, method: str, path: str, body: object = None, headers: Mapping[str, str] | None = None
+    ) -> Reply:
+        """Send bytes as they are, a string as UTF-8 text, and anything else as JSON."""
+        sent = {"authorization": f"Bearer {self.token}"} if self.token else {}
+        if isinstance(body, str):
+            body, sent["content-type"] = body.encode(), "text/plain"
+        elif isinstance(body, bytes | bytearray):
+            sent["content-type"] = "application/octet-stream"
+        elif body is not None:
+            body, sent["content-type"] = json.dumps(body).encode(), "application/json"
+        sent.update((name.lower(), value) for name, value in (headers or {}).items())
+
+        connection = self._connection()
+        start = time.perf_counter()
+        try:
+            connection.request(method, path, body, sent)
+            response = connection.getresponse()
+            answer = response.read()
+        except (OSError, HTTPException) as error:
+            connection.close()
+            return Reply(0, HTTPMessage(), repr(error).encode(), time.perf_counter() - start)
+        return Reply(response.status, response.headers, answer, time.perf_counter() - start)
+
+    def _connection(self) -> HTTPConnection:
+        held = getattr(self._local, "held", None)
+        if held is None:
+            held = self._local.held = _Held(HTTPConnection(HOST, self.port, timeout=self._timeout))
+        return held.connection
+
+
+class _Held:
+    """Closes a connection when its thread, or its client, is gone."""
+
+    def __init__(self, connection: HTTPConnection) -> None:
+        self.connection = connection
+        weakref.finalize(self, connection.close)

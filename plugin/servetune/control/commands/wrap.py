@@ -1,0 +1,37 @@
+"""`servetune wrap`"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from servetune.control.archives import wrap_archive
+from servetune.control.model_config import parse_assignments
+from servetune.control.processes import exit_on_signals
+
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="A setting, such as gate.min_cosine=0.995. Repeatable."
+    ),
+]
+
+
+def wrap(
+    source: Annotated[
+        Path, typer.Argument(metavar="IN", help="A .mar file, a .tar.gz file or a model folder.")
+    ],
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="OUT", help="The new archive. Its ending decides its form."
+        ),
+    ],
+    assignments: Assignments = None,
+) -> None:
+    """Make a self-tuning copy of a model archive."""
+    exit_on_signals()
+    wrap_archive(source, output, parse_assignments(assignments or ()))
+    typer.echo(f"Wrote {output}. Serve it with TorchServe as you would {source}.")
