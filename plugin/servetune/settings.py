@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import hashlib
 import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
@@ -11,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
+from servetune.data import digest
 from servetune.errors import ServeTuneError
 
 _SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
@@ -121,8 +121,7 @@ class Settings(_Section):
         orphaning stored engines.
         """
         gate = self.gate.model_dump_json(exclude_defaults=True)
-        deciding = (gate, sorted(self.precisions or ()), self.padding_unused, self.min_speedup)
-        return hashlib.sha256(repr(deciding).encode()).hexdigest()[:12]
+        return digest(gate, sorted(self.precisions or ()), self.padding_unused, self.min_speedup)
 
 
 def parse_settings(section: object) -> Settings:

@@ -1,0 +1,76 @@
+"""Runs an ONNX model on torch's CPU tensors, sharing their memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+
+from servetune.backends.runner import CLOSED, Declined, Limits
+from servetune.traffic.drift import NOT_FINITE, OUTSIDE_RANGE
+from servetune.traffic.layout import Shapes
+
+_SMALL = 128  # up to this many values, Python's own min, max and sum beat NumPy's
+
+
+class OnnxRuntimeRunner:
+    """See `Runner`."""
+
+    def __init__(self, model: Path, threads: int | None, limits: Limits | None) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads or torch.get_num_threads()
+        options.log_severity_level = 3
+        # A memory pattern is kept for every distinct shape, for ever.
+        options.enable_mem_pattern = False
+        # Between calls the cores belong to the handler and to the other workers.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        session = onnxruntime.InferenceSession(str(model), options, ["CPUExecutionProvider"])
+        self._session: onnxruntime.InferenceSession | None = session
+        self._limits = limits
+        self.input_names: Sequence[str] = [value.name for value in session.get_inputs()]
+        self.output_names: Sequence[str] = [value.name for value in session.get_outputs()]
+
+    def run(
+        self, inputs: Sequence[torch.Tensor], shapes: Shapes | None = None
+    ) -> list[torch.Tensor]:
+        session = self._session
+        if session is None:
+            raise Declined(CLOSED)
+        arrays = [tensor.numpy() for tensor in inputs]
+        if self._limits is not None:
+            for array, (low, high) in zip(arrays, self._limits, strict=True):
+                if not _within(array, low, high):
+                    raise Declined(OUTSIDE_RANGE)
+        outputs = session.run(self.output_names, dict(zip(self.input_names, arrays, strict=True)))
+        if self._limits is not None and not all(map(_finite, outputs)):
+            raise Declined(NOT_FINITE)
+        # ONNX Runtime's arrays may lie in its arena, or in an input that is passed through.
+        return [torch.from_numpy(array.copy()) for array in outputs]
+
+    def maintain(self) -> bool:
+        return False
+
+    def save_cache(self, folder: Path) -> None:
+        """There is nothing to save: the model is the engine."""
+
+    def close(self) -> None:
+        self._session = None
+
+
+def _within(array: np.ndarray, low: float, high: float) -> bool:
+    if array.size == 0:
+        return True
+    if array.size <= _SMALL and array.dtype.kind != "f":
+        values = array.ravel().tolist()
+        return bool(low <= min(values) and max(values) <= high)
+    return bool(low <= float(array.min()) and float(array.max()) <= high)
+
+
+def _finite(array: np.ndarray) -> bool:
+    if array.size <= _SMALL:
+        return math.isfinite(sum(array.ravel().tolist()))
+    return bool(np.isfinite(array).all())

@@ -1,0 +1,47 @@
+"""The one interface through which every engine is run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from servetune.traffic.layout import Shapes
+
+if TYPE_CHECKING:
+    import torch
+
+Limits = Sequence[tuple[float, float]]
+"""The lowest and the highest value allowed in each input."""
+
+
+class Declined(Exception):
+    """The engine should not answer this call. The only argument is the reason, for counting."""
+
+
+class Runner(Protocol):
+    """A loaded engine. Any thread may call `run`; one thread at a time calls the rest."""
+
+    input_names: Sequence[str]
+    output_names: Sequence[str]
+
+    def run(
+        self, inputs: Sequence[torch.Tensor], shapes: Shapes | None = None
+    ) -> list[torch.Tensor]:
+        """The outputs, which belong to the caller. `shapes`, if given, are those of `inputs`.
+
+        Raises Declined if an input is outside its limits or an output is not finite. A runner
+        opened with no limits checks neither.
+        """
+
+    def maintain(self) -> bool:
+        """Do a piece of the slow work that earlier calls have asked for; True if there was any."""
+
+    def save_cache(self, folder: Path) -> None:
+        """Leave in the engine's folder whatever makes the next load faster."""
+
+    def close(self) -> None:
+        """Free the engine, once the calls under way have ended. Later calls are declined."""
+
+
+CLOSED = "engine was being replaced"

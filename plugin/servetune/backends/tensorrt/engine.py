@@ -1,0 +1,120 @@
+"""A deserialized TensorRT engine, and execution contexts for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from servetune.backends.tensorrt.library import describe, is_rtx, load_library
+from servetune.errors import ServeTuneError
+from servetune.traffic.layout import Shapes
+from servetune.traffic.profile import Profile, tightest
+
+KERNEL_CACHE = "kernels.cache"
+
+_DTYPES = {
+    "FLOAT": torch.float32,
+    "HALF": torch.float16,
+    "BF16": torch.bfloat16,
+    "INT8": torch.int8,
+    "UINT8": torch.uint8,
+    "INT32": torch.int32,
+    "INT64": torch.int64,
+    "BOOL": torch.bool,
+}
+_logger: Any = None  # TensorRT keeps the first logger that it is given, so it must outlive all
+
+
+class LoadedEngine:
+    """Lives on the CUDA device that is current when it is made."""
+
+    def __init__(self, plan: Path) -> None:
+        global _logger
+        trt = self._trt = load_library()
+        _logger = _logger or trt.Logger(trt.Logger.ERROR)
+        self._runtime = trt.Runtime(_logger)
+        engine = self._engine = self._runtime.deserialize_cuda_engine(plan.read_bytes())
+        if engine is None:
+            raise ServeTuneError(
+                f"{describe()} cannot load this engine on {torch.cuda.get_device_name()}. "
+                "Build it again with this library, or install one that supports this GPU."
+            )
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        self.inputs = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
+        self.outputs = [name for name in names if name not in self.inputs]
+        for name in self.inputs:
+            if engine.is_shape_inference_io(name):
+                raise ServeTuneError(
+                    f"The values of input {name!r} decide a shape, which TensorRT cannot do "
+                    "without a trip to the host. Pass that number as a Python int instead."
+                )
+        self.dtypes = {name: _DTYPES[engine.get_tensor_dtype(name).name] for name in names}
+        self.profiles = [
+            Profile({name: engine.get_tensor_profile_shape(name, index) for name in self.inputs})
+            for index in range(engine.num_optimization_profiles)
+        ]
+        self._kernels: Any = None
+        self._configs: dict[bool, Any] = {}
+        if is_rtx():
+            self._configure_compiler(plan.with_name(KERNEL_CACHE))
+
+    def _configure_compiler(self, cache: Path) -> None:
+        """TensorRT-RTX compiles kernels at load. A request must never be the one to wait."""
+        strategies = self._trt.DynamicShapesKernelSpecializationStrategy
+        for specialize in (False, True):
+            config = self._configs[specialize] = self._engine.create_runtime_config()
+            config.set_execution_context_allocation_strategy(
+                self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
+            )
+            config.dynamic_shapes_kernel_specialization_strategy = (
+                strategies.EAGER if specialize else strategies.NONE
+            )
+            if self._kernels is None:
+                self._kernels = config.create_runtime_cache()
+                if cache.is_file() and not self._kernels.deserialize(cache.read_bytes()):
+                    self._kernels.reset()
+            config.set_runtime_cache(self._kernels)
+
+    def save_kernels(self, folder: Path) -> None:
+        if self._kernels is not None:
+            (folder / KERNEL_CACHE).write_bytes(bytes(self._kernels.serialize()))
+
+    def profile_for(self, shapes: Shapes) -> int | None:
+        return tightest(self.profiles, dict(zip(self.inputs, shapes, strict=True)))
+
+    def scratch_bytes(self, profile: int) -> int:
+        return int(self._engine.get_device_memory_size_for_profile_v2(profile))
+
+    def context(self, profile: int, stream: torch.cuda.Stream, *, specialize: bool) -> Any:
+        """A new context with no scratch memory. With `specialize`, it will see one shape."""
+        managed = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        context = self._engine.create_execution_context(self._configs.get(specialize, managed))
+        if context is None:
+            raise ServeTuneError("TensorRT could not create a context. Free some GPU memory.")
+        if profile and not context.set_optimization_profile_async(profile, stream.cuda_stream):
+            raise ServeTuneError(f"TensorRT could not select profile {profile}. See the log.")
+        stream.synchronize()
+        return context
+
+    def bind(self, context: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Point the context at contiguous `inputs` and at new outputs, which are returned."""
+        for name, tensor in zip(self.inputs, inputs, strict=True):
+            if not context.set_input_shape(name, tuple(tensor.shape)):
+                raise ServeTuneError(f"TensorRT rejects shape {tuple(tensor.shape)} for {name}.")
+            context.set_tensor_address(name, tensor.data_ptr())
+        outputs = []
+        for name in self.outputs:
+            shape = tuple(context.get_tensor_shape(name))
+            if any(size < 0 for size in shape):
+                raise ServeTuneError(f"The shape of output {name!r} depends on the values.")
+            outputs.append(torch.empty(shape, dtype=self.dtypes[name], device=inputs[0].device))
+            context.set_tensor_address(name, outputs[-1].data_ptr())
+        return outputs
+
+
+def enqueue(context: Any, stream: torch.cuda.Stream) -> None:
+    if not context.execute_async_v3(stream.cuda_stream):
+        raise ServeTuneError("TensorRT could not run the engine. See the log.")

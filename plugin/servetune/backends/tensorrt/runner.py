@@ -1,0 +1,210 @@
+"""Runs a TensorRT engine on torch's CUDA tensors, on the caller's stream."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from servetune.backends.runner import CLOSED, Declined, Limits
+from servetune.backends.tensorrt.engine import LoadedEngine, enqueue
+from servetune.backends.tensorrt.graph import Graph, Seat
+from servetune.backends.tensorrt.guards import Extremes
+from servetune.errors import ServeTuneError, one_line
+from servetune.traffic.drift import OUTSIDE_PROFILES
+from servetune.traffic.layout import Shapes
+from servetune.traffic.padding import Padding
+
+MAX_GRAPHS = 32
+_SIGHTINGS = 8  # calls of one shape before it earns a graph
+_MAX_SHAPES = 4096
+
+log = logging.getLogger("servetune")
+_streams: dict[torch.device, tuple[torch.cuda.Stream, torch.cuda.Stream]] = {}
+_capturing = threading.Lock()
+
+
+class TensorRTRunner:
+    """See `Runner`.
+
+    A call replays the graph of its padded or exact shape if there is one, and otherwise enqueues
+    the engine with the tightest profile. Graphs for frequent shapes are captured by `maintain`,
+    up to MAX_GRAPHS and `memory` bytes. Work is ordered on the caller's current stream, and a
+    call ends with its one synchronization, so the next call may come from any stream.
+    """
+
+    def __init__(
+        self,
+        plan: Path,
+        device: torch.device | str,
+        limits: Limits | None,
+        padding: Padding | None,
+        memory: int,
+    ) -> None:
+        index = torch.device(device).index
+        self._index = torch.cuda.current_device() if index is None else index
+        self._device = torch.device("cuda", self._index)
+        self._limits, self._padding, self._memory = limits, padding, memory
+        self._lock = threading.Lock()
+        self._closed = False
+        self._graphs: dict[Shapes, Graph] = {}
+        self._seats: dict[Shapes, Seat] = {}
+        self._profile_of: dict[Shapes, int | None] = {}
+        self._sightings: Counter[Shapes] = Counter()
+        self._capturable = True
+        self._contexts: dict[int, Any] = {}
+        with torch.cuda.device(self._index), torch.inference_mode(False):
+            # The allocator caches memory for each stream, so every engine uses the same two.
+            # They have a priority of their own, since torch hands out each stream again and again.
+            self._streams = _streams.setdefault(
+                self._device, (torch.cuda.Stream(priority=-1), torch.cuda.Stream(priority=-1))
+            )
+            self._load(plan)
+
+    def _load(self, plan: Path) -> None:
+        engine = self._engine = LoadedEngine(plan)
+        self.input_names: Sequence[str] = engine.inputs
+        self.output_names: Sequence[str] = engine.outputs
+        self._extremes = None
+        if self._limits is not None:
+            dtypes = [engine.dtypes[name] for name in (*engine.inputs, *engine.outputs)]
+            self._extremes = Extremes(dtypes, self._limits, self._device)
+        padded = self._padding.buckets if self._padding else ()
+        buckets = [self._padding.layout.shapes(sizes) for sizes in padded if self._padding]
+        # A profile that is just one bucket needs no context besides that of its graph.
+        plain = [
+            index
+            for index, profile in enumerate(engine.profiles)
+            if not any(
+                all(r.min == r.max == s for r, s in zip(profile.values(), bucket, strict=True))
+                for bucket in buckets
+            )
+        ]
+        needed = max([1, *map(engine.scratch_bytes, plain)])
+        self._scratch = torch.empty(needed, dtype=torch.uint8, device=self._device)
+        with _capturing:
+            for index in plain:
+                context = engine.context(index, self._streams[0], specialize=False)
+                context.set_device_memory(self._scratch.data_ptr(), needed)
+                self._contexts[index] = context
+        for shapes in buckets:
+            self._capture(shapes)
+
+    def run(
+        self, inputs: Sequence[torch.Tensor], shapes: Shapes | None = None
+    ) -> list[torch.Tensor]:
+        shapes = shapes or tuple(tensor.shape for tensor in inputs)
+        with self._lock:
+            if self._closed:
+                raise Declined(CLOSED)
+            stream = torch.cuda.current_stream(self._index)
+            seat = self._seats.get(shapes) or self._find_seat(shapes)
+            if seat is None:
+                with torch.cuda.device(self._index):
+                    outputs = self._enqueue(inputs, shapes, stream)
+                extremes = self._extremes
+            else:
+                torch._foreach_copy_(seat.inputs, list(inputs))
+                seat.graph.replay()
+                outputs = [t.clone(memory_format=torch.contiguous_format) for t in seat.outputs]
+                extremes = seat.graph.extremes
+            stream.synchronize()
+            if extremes:
+                extremes.check()
+        return outputs
+
+    def _find_seat(self, shapes: Shapes) -> Seat | None:
+        if shapes in self._profile_of and shapes not in self._graphs:
+            return None
+        if shapes in self._graphs:
+            seat = self._graphs[shapes].seat(shapes)
+        elif self._padding and (bucket := self._padding.bucket(shapes)):
+            seat = self._graphs[bucket].seat(shapes, self._padding.windows(shapes))
+        else:
+            _remember(self._profile_of, shapes, self._engine.profile_for(shapes))
+            return None
+        _remember(self._seats, shapes, seat)
+        return seat
+
+    def _enqueue(
+        self, inputs: Sequence[torch.Tensor], shapes: Shapes, stream: torch.cuda.Stream
+    ) -> list[torch.Tensor]:
+        profile = self._profile_of[shapes]
+        if profile is None:
+            raise Declined(OUTSIDE_PROFILES)
+        _remember(self._sightings, shapes, self._sightings[shapes] + 1)
+        bound = [_bindable(tensor) for tensor in inputs]
+        outputs = self._engine.bind(self._contexts[profile], bound)
+        enqueue(self._contexts[profile], stream)
+        if self._extremes:
+            self._extremes.measure([*bound, *outputs])
+            self._extremes.download()
+        return outputs
+
+    def maintain(self) -> bool:
+        with self._lock:
+            frequent = self._sightings.most_common(1)
+        used = sum(graph.size for graph in self._graphs.values())
+        full = len(self._graphs) >= MAX_GRAPHS or used >= self._memory
+        if self._closed or full or not (self._capturable and frequent):
+            return False
+        shapes, calls = frequent[0]
+        if calls < _SIGHTINGS:
+            return False
+        try:
+            if shapes not in self._graphs:
+                with torch.cuda.device(self._index):
+                    self._capture(shapes)
+        except (RuntimeError, ServeTuneError) as error:
+            self._capturable = False
+            log.warning("servetune: this engine runs without CUDA graphs: %s", one_line(error))
+        with self._lock:
+            self._sightings.pop(shapes, None)
+        return True
+
+    def _capture(self, shapes: Shapes) -> None:
+        profile = self._engine.profile_for(shapes)
+        if profile is None:
+            raise ServeTuneError(f"No profile of the engine holds shapes {shapes}.")
+        mask = self._padding.mask if self._padding else None
+        with _capturing:
+            graph = Graph(self._engine, profile, shapes, self._limits, mask, self._streams)
+        self._graphs[shapes] = graph
+
+    def graph_bytes(self) -> list[int]:
+        """The GPU memory of each captured graph."""
+        return [graph.size for graph in self._graphs.values()]
+
+    def save_cache(self, folder: Path) -> None:
+        self._engine.save_kernels(folder)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        self._seats.clear()
+        with torch.cuda.device(self._index):
+            # One at a time, so that other threads get the interpreter in between.
+            for held in (self._graphs, self._contexts):
+                while held:
+                    held.popitem()
+            del self._engine, self._scratch, self._extremes
+
+
+def _bindable(tensor: torch.Tensor) -> torch.Tensor:
+    """TensorRT reads dense memory that starts on a 256-byte boundary."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 256 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _remember(cache: dict[Shapes, Any], shapes: Shapes, value: Any) -> None:
+    if len(cache) >= _MAX_SHAPES and shapes not in cache:
+        del cache[next(iter(cache))]
+    cache[shapes] = value
