@@ -29,6 +29,11 @@ from servetune.settings import parse_settings
 
 ENTRY = "servetune_handler.py"
 _CONFIG = "model-config.yaml"
+_TIMEOUTS = (
+    "The archive had no model config and now has one. TorchServe then takes responseTimeout and "
+    "startupTimeout from that file alone, 120 s each by default. If you set other timeouts in "
+    "config.properties or at registration, archive the model with a --config-file that has them."
+)
 
 
 def ready_made_handler(name: str) -> Path:
@@ -44,12 +49,17 @@ def ready_made_handler(name: str) -> Path:
     return path
 
 
-def wrap_archive(source: Path, target: Path, overrides: Mapping[str, object] = {}) -> None:
-    """Write a self-tuning copy of `source`. `overrides` maps dotted settings to their values."""
+def wrap_archive(source: Path, target: Path, overrides: Mapping[str, object] = {}) -> list[str]:
+    """Write a self-tuning copy of `source`. `overrides` maps dotted settings to their values.
+
+    Returns notes for the user on what TorchServe will do differently with the copy.
+    """
     try:
         _check_paths(source, target)
         with read_archive(source) as members:
             write_archive(target, wrap_members(source, members, overrides))
+            had_config = _read_manifest(source, members)["model"].get("configFile")
+            return [] if had_config else [_TIMEOUTS]
     except OSError as error:
         raise ServeTuneError(
             f"{source} could not be copied to {target}: {error}. "

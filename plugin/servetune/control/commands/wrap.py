@@ -33,5 +33,6 @@ def wrap(
 ) -> None:
     """Make a self-tuning copy of a model archive."""
     exit_on_signals()
-    wrap_archive(source, output, parse_assignments(assignments or ()))
+    for note in wrap_archive(source, output, parse_assignments(assignments or ())):
+        typer.echo(f"Note: {note}", err=True)
     typer.echo(f"Wrote {output}. Serve it with TorchServe as you would {source}.")

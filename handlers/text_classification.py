@@ -1,0 +1,120 @@
+"""A TorchServe handler for a Hugging Face sequence classifier saved into the archive.
+
+A text gives `{"label": ..., "score": ...}`, and a list of texts gives a list of those.
+Options, under `handler:` in the model config: `max_length` in tokens, and `padding`, which is
+`longest` (in the batch; the default) or `max_length`.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+MAX_TEXTS = 256
+
+
+class TextClassification:
+    def initialize(self, context: Any) -> None:
+        options = (context.model_yaml_config or {}).get("handler") or {}
+        folder = context.system_properties["model_dir"]
+        gpu_id = context.system_properties.get("gpu_id")
+        on_gpu = gpu_id is not None and torch.cuda.is_available()
+        self.device = torch.device(f"cuda:{gpu_id}" if on_gpu else "cpu")
+        model = AutoModelForSequenceClassification.from_pretrained(folder)
+        self.model = model.to(self.device).eval()
+        self.labels = model.config.id2label
+        self.independent_labels = (
+            len(self.labels) == 1 or model.config.problem_type == "multi_label_classification"
+        )
+
+        # The Rust tokenizer is called directly: its Python wrapper costs more than it does.
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        positions = getattr(self.model.config, "max_position_embeddings", 512)
+        length = int(options.get("max_length") or min(tokenizer.model_max_length, positions))
+        padding = options.get("padding", "longest")
+        if padding not in ("longest", "max_length"):
+            raise ValueError(f"handler.padding is {padding!r}: write longest or max_length.")
+        self.tokenizer = tokenizer.backend_tokenizer
+        self.tokenizer.enable_truncation(length, direction=tokenizer.truncation_side)
+        self.tokenizer.enable_padding(
+            direction=tokenizer.padding_side,
+            pad_id=tokenizer.pad_token_id or 0,
+            length=length if padding == "max_length" else None,
+        )
+
+    def handle(self, requests: list[dict[str, Any]], context: Any) -> list[Any]:
+        replies: list[Any] = [""] * len(requests)
+        texts: list[str] = []
+        places: dict[int, int | slice] = {}
+        for index, request in enumerate(requests):
+            if context.get_request_header(index, "describe") == "True":
+                continue
+            context.set_response_content_type(index, "application/json")
+            try:
+                given = read_text(request, context.get_request_header(index, "body"))
+            except ValueError as error:
+                context.set_response_status(400, "Bad Request", index)
+                replies[index] = {"code": 400, "message": str(error)}
+                continue
+            if isinstance(given, str):
+                places[index] = len(texts)
+                texts.append(given)
+            else:
+                places[index] = slice(len(texts), len(texts) + len(given))
+                texts.extend(given)
+        answers = self.classify(texts) if texts else []
+        for index, place in places.items():
+            # TorchServe's own encoder indents, which is several times slower.
+            replies[index] = json.dumps(answers[place])
+        return replies
+
+    def encode(self, texts: list[str]) -> dict[str, torch.Tensor]:
+        if len(texts) == 1:  # encode_batch would wake a thread pool.
+            rows = [self.tokenizer.encode(texts[0])]
+        else:
+            rows = self.tokenizer.encode_batch(texts)
+        ids = np.array([row.ids for row in rows], np.int64)
+        mask = np.array([row.attention_mask for row in rows], np.int64)
+        return {
+            "input_ids": torch.from_numpy(ids).to(self.device),
+            "attention_mask": torch.from_numpy(mask).to(self.device),
+        }
+
+    def classify(self, texts: list[str]) -> list[dict[str, Any]]:
+        with torch.inference_mode():
+            logits = self.model(**self.encode(texts)).logits.cpu().float()
+            scores, picks = (
+                logits.sigmoid() if self.independent_labels else logits.softmax(-1)
+            ).max(-1)
+        return [
+            {"label": self.labels[pick], "score": score}
+            for pick, score in zip(picks.tolist(), scores.tolist(), strict=True)
+        ]
+
+
+def read_text(request: dict[str, Any], body_headers: dict[str, str] | None) -> str | list[str]:
+    """The text, or the texts, of one request. Raises ValueError with a message for the client."""
+    value = next((request[key] for key in ("data", "text", "body") if key in request), None)
+    try:
+        if isinstance(value, bytes | bytearray):
+            value = value.decode("utf-8-sig")
+            if (body_headers or {}).get("content-type") == "application/json":
+                value = json.loads(value)
+        if isinstance(value, dict):
+            value = value.get("text")
+        texts: list[Any] = value if isinstance(value, list) else [value]
+        if all(isinstance(text, str) and text.encode() for text in texts):
+            if not 0 < len(texts) <= MAX_TEXTS:
+                raise ValueError(f"The request has {len(texts)} texts. Send 1 to {MAX_TEXTS}.")
+            return value if isinstance(value, str) else texts
+    except UnicodeError:
+        raise ValueError("The text is not valid Unicode. Send it as UTF-8.") from None
+    except (json.JSONDecodeError, RecursionError):
+        raise ValueError("The body is not valid JSON. Send plain text as text/plain.") from None
+    raise ValueError(
+        'A text is missing or empty. Send text/plain, or JSON such as {"text": "..."} or a list.'
+    )
