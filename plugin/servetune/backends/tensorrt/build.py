@@ -1,0 +1,205 @@
+"""Build a TensorRT engine from an ONNX graph, through Polygraphy."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from servetune.backends.files import replacing
+from servetune.backends.tensorrt.library import describe, is_rtx, load_library
+from servetune.errors import ServeTuneError, one_line
+from servetune.traffic.profile import Profile
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """How TensorRT builds. What is left out is left to the library."""
+
+    workspace: int | None = None
+    """The most scratch memory that a layer may use, in bytes."""
+    optimization_level: int | None = None
+    """From 0, the quickest build, to 5, the widest search."""
+    hardware_compatibility: str | None = None
+    """`none`, `ampere_plus` or `same_compute_capability`."""
+    tf32: bool | None = None
+    """Whether FP32 products may round their inputs to TF32. TensorRT's default is yes."""
+    timing_cache: Path | None = None
+    """A file of kernel timings, read before the build and written after it."""
+    architectures: Sequence[str] = ()
+    """The GPUs to build for, such as `sm89` or `8.9`. Only TensorRT-RTX can be told."""
+
+    def __post_init__(self) -> None:
+        names = self.architectures
+        names = re.findall(r"[^,\s]+", names) if isinstance(names, str) else names
+        object.__setattr__(self, "architectures", tuple(dict.fromkeys(map(_architecture, names))))
+        if self.optimization_level not in (None, *range(6)):
+            raise ServeTuneError(
+                f"The optimization level is {self.optimization_level!r}. Give one from 0 to 5."
+            )
+        if self.workspace is not None and self.workspace < 0:
+            raise ServeTuneError(f"The workspace is {self.workspace}. Give a number of bytes.")
+
+
+def build_plan(
+    source: Path, target: Path, profiles: Sequence[Profile], options: BuildOptions
+) -> None:
+    """Write the engine of `source`, whose types decide the precision, to `target`.
+
+    `tensorrt` builds for the current CUDA device. TensorRT-RTX needs none: it builds for
+    `options.architectures`, by default for Ampere and later, and compiles kernels on loading.
+    """
+    load_library()
+    from polygraphy.backend.trt import engine_bytes_from_network, network_from_onnx_path
+
+    with _explained(source):
+        builder, network, parser = network_from_onnx_path(str(source), strongly_typed=True)
+        names = [network.get_input(index).name for index in range(network.num_inputs)]
+        config = _config(builder, network, [p.resolve(names) for p in profiles], options)
+        # The config does not own its cache, which must outlive the build.
+        cache = options.timing_cache and _attach_timing_cache(config, Path(options.timing_cache))
+        plan = engine_bytes_from_network((builder, network, parser), config)
+    with replacing(target) as draft:
+        draft.write_bytes(plan)
+    if options.timing_cache and cache:
+        _save_timing_cache(cache, Path(options.timing_cache))
+
+
+def check_options(options: BuildOptions) -> None:
+    """Raise if the installed TensorRT lacks one of the options."""
+    _compatibility(options)
+    _capabilities(options)
+    if options.timing_cache and not has_timing_cache():
+        raise ServeTuneError(f"{describe()} has no timing cache. Leave that option out.")
+    if options.tf32 is not None and not hasattr(load_library().BuilderFlag, "TF32"):
+        raise ServeTuneError(f"{describe()} has no TF32 switch. Leave that option out.")
+
+
+def has_timing_cache() -> bool:
+    """Whether the library keeps timings. TensorRT-RTX times nothing, and is dropping the calls."""
+    return hasattr(load_library().IBuilderConfig, "create_timing_cache")
+
+
+def _config(builder: Any, network: Any, profiles: list[Profile], options: BuildOptions) -> Any:
+    from polygraphy.backend.trt import CreateConfig
+
+    trt = load_library()
+    check_options(options)
+    pools = {} if options.workspace is None else {trt.MemoryPoolType.WORKSPACE: options.workspace}
+    config = CreateConfig(
+        profiles=[profile.to_polygraphy() for profile in profiles] or None,
+        memory_pool_limits=pools,
+        builder_optimization_level=options.optimization_level,
+        hardware_compatibility_level=_compatibility(options),
+    )(builder, network)
+    # Polygraphy clears this flag, which TensorRT itself sets.
+    if hasattr(trt.BuilderFlag, "TF32"):
+        (config.clear_flag if options.tf32 is False else config.set_flag)(trt.BuilderFlag.TF32)
+        if options.tf32 is False and config.get_flag(trt.BuilderFlag.TF32):
+            raise ServeTuneError(f"{describe()} cannot turn TF32 off. Leave that option out.")
+    if capabilities := _capabilities(options):
+        config.num_compute_capabilities = len(capabilities)
+        for index, capability in enumerate(capabilities):
+            if not config.set_compute_capability(capability, index):
+                raise ServeTuneError(
+                    f"{describe()} refuses architecture {capability.name}. Leave it out."
+                )
+    return config
+
+
+def _architecture(name: object) -> str:
+    text = re.sub(r"[_.\s]", "", str(name)).upper()
+    return f"SM{text}" if text.isdecimal() else text
+
+
+def _member(enum: Any, name: str, subject: str) -> Any:
+    members = dict(enum.__members__)
+    if subject == "architecture":
+        del members["NONE"]
+    if (key := name.strip().upper().replace("-", "_")) not in members:
+        raise ServeTuneError(
+            f"The {subject} is {name.lower()} but {describe()} has only "
+            f"{', '.join(members).lower()}. Choose from those."
+        )
+    return members[key]
+
+
+def _compatibility(options: BuildOptions) -> Any:
+    if options.hardware_compatibility is None:
+        return None
+    levels = getattr(load_library(), "HardwareCompatibilityLevel", None)
+    if levels is None:
+        raise ServeTuneError(f"{describe()} has no hardware compatibility levels. Give none.")
+    return _member(levels, options.hardware_compatibility, "hardware compatibility level")
+
+
+def _capabilities(options: BuildOptions) -> list[Any]:
+    if options.architectures and not is_rtx():
+        raise ServeTuneError(
+            f"Architectures were given, but {describe()} builds only for the GPU that it runs on. "
+            "Build on that GPU, or install tensorrt-rtx and set POLYGRAPHY_USE_TENSORRT_RTX=1."
+        )
+    trt = load_library()
+    return [_member(trt.ComputeCapability, name, "architecture") for name in options.architectures]
+
+
+def _attach_timing_cache(config: Any, path: Path) -> Any:
+    with contextlib.suppress(FileNotFoundError):
+        cache = config.create_timing_cache(path.read_bytes())
+        if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
+            return cache
+        log.warning("%s is damaged or from another TensorRT or GPU; starting a new one.", path)
+    cache = config.create_timing_cache(b"")
+    if cache is not None:
+        config.set_timing_cache(cache, ignore_mismatch=False)
+    return cache
+
+
+def _save_timing_cache(cache: Any, path: Path) -> None:
+    try:
+        with replacing(path) as draft:
+            draft.write_bytes(cache.serialize())
+    except OSError as error:
+        log.warning("The timing cache %s was not saved: %s", path, one_line(error))
+
+
+@contextlib.contextmanager
+def _explained(source: Path) -> Iterator[None]:
+    """Turn a failure into an error with TensorRT's own reason, which goes only to its log."""
+    from polygraphy.exception import PolygraphyException
+    from polygraphy.logger import G_LOGGER
+
+    errors = _Errors()
+    before = G_LOGGER.use_python_logging_system
+    G_LOGGER.use_python_logging_system = True
+    G_LOGGER.python_logger = logging.Logger("polygraphy")
+    G_LOGGER.python_logger.addHandler(errors)
+    try:
+        yield
+    except PolygraphyException as error:
+        reason = " ".join(" ".join(errors.messages[-3:]).split())[:600] or one_line(error)
+        raise ServeTuneError(
+            f"{describe()} cannot build {source.name}: {reason} "
+            "Check the profiles against the model's inputs, or try another precision."
+        ) from None
+    finally:
+        G_LOGGER.use_python_logging_system = before
+
+
+class _Errors(logging.Handler):
+    """Keeps Polygraphy's errors, and passes everything on to this module's log as detail."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        log.debug("%s", record.getMessage())
+        if record.levelno >= logging.ERROR:
+            self.messages.append(re.sub(r"^\W*\[[E!]\]", "", record.getMessage()))

@@ -1,0 +1,123 @@
+"""FP16 and BF16 graphs, by ModelOpt's AutoCast."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Collection, Iterator
+
+import numpy as np
+from modelopt.onnx.autocast.convert import convert_to_f16
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from servetune.backends import graph
+from servetune.backends.graph import MASK_LEVEL, Ranges
+from servetune.backends.weights import prune
+
+_TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
+_FP16_MAX = 65504.0
+# What a mask's "infinity" becomes. Two of them and a score still add up to a finite number,
+# and zero times it is zero.
+_MASK_VALUES = {"fp16": 30000.0, "bf16": 1e30}
+
+
+def to_half(
+    model: ModelProto, precision: str, ranges: Ranges, keep_fp32: Collection[str]
+) -> ModelProto:
+    """The model in `precision`. `model` is used up."""
+    computes_in = graph.infer_types(model)
+    weighted = {computes_in.get(node.output[0]) for node in graph.weighted_nodes(model)}
+    weighted |= {
+        computes_in.get(node.input[1])
+        for node in model.graph.node
+        if node.op_type == "DequantizeLinear"
+    }
+    if weighted & {_TYPES[precision], TensorProto.BFLOAT16}:
+        return model  # Its author has chosen what stays in FP32, and AutoCast would undo that.
+
+    peaks = {name: max(map(abs, ends)) for name, ends in ranges.items()}
+    peaks |= _soften_masks(model, precision)
+    kept = set(keep_fp32)
+    if precision == "fp16":
+        kept |= _overflowing_nodes(model, peaks)
+    # AutoCast copies, checks and serializes its input many times, so it gets no large weights.
+    silenced = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # It warns the root logger of each integer operator.
+    try:
+        converted = convert_to_f16(
+            graph.skeleton(model),
+            low_precision_type=precision,
+            keep_io_types=True,
+            nodes_to_exclude=[f"^{re.escape(name)}$" for name in kept],
+        )
+    finally:
+        logging.disable(silenced)
+    _restore_weights(converted, model)
+    return converted
+
+
+def _constants(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
+    for inner in graph.all_graphs(model.graph):
+        yield from ((tensor.name, tensor) for tensor in inner.initializer)
+        for node in inner.node:
+            if node.op_type in ("Constant", "ConstantOfShape"):
+                for attribute in node.attribute:
+                    if attribute.name == "value_float":
+                        value = numpy_helper.from_array(np.array(attribute.f, np.float32))
+                        attribute.CopyFrom(helper.make_attribute("value", value))
+                    if attribute.HasField("t"):
+                        yield node.output[0], attribute.t
+
+
+def _soften_masks(model: ModelProto, precision: str) -> dict[str, float]:
+    """Bring the masks' constants into range. Returns the largest other value of each constant."""
+    limit = _MASK_VALUES[precision]
+    peaks = {}
+    for name, tensor in _constants(model):
+        if tensor.data_type != TensorProto.FLOAT:
+            continue
+        values = numpy_helper.to_array(tensor)
+        peaks[name] = float(max(-values.min(initial=0), values.max(initial=0)))
+        if peaks[name] >= max(MASK_LEVEL, limit):
+            masked = np.abs(values) >= max(MASK_LEVEL, limit)
+            peaks[name] = float(np.abs(values[~masked]).max(initial=0))
+            softened = np.where(masked, np.sign(values) * limit, values).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(softened, tensor.name))
+    return peaks
+
+
+def _overflowing_nodes(model: ModelProto, peaks: dict[str, float]) -> set[str]:
+    """The nodes that touch a tensor, other than a mask, of more than half of FP16's range."""
+    large = {name for name, peak in peaks.items() if _FP16_MAX / 2 < peak < MASK_LEVEL}
+    return {
+        node.name for node in model.graph.node if not large.isdisjoint([*node.input, *node.output])
+    }
+
+
+def _restore_weights(converted: ModelProto, source: ModelProto) -> None:
+    """Turn the skeleton's extra inputs back into initializers, with their casts applied."""
+    target = converted.graph
+    inputs = {value.name for value in target.input}
+    weights = {t.name: t for t in source.graph.initializer if t.name in inputs}
+    casts = [
+        index
+        for index, node in enumerate(target.node)
+        if node.op_type == "Cast" and node.input[0] in weights
+    ]
+    for index in reversed(casts):
+        node = target.node[index]
+        to = helper.get_node_attr_value(node, "to")
+        if to in graph.FLOATS:
+            values = numpy_helper.to_array(weights[node.input[0]])
+            values = values.astype(helper.tensor_dtype_to_np_dtype(to))
+            target.initializer.append(numpy_helper.from_array(values, node.output[0]))
+            del target.node[index]
+    read = {name for g in graph.all_graphs(target) for node in g.node for name in node.input}
+    read.update(value.name for value in target.output)
+    for index in reversed(range(len(target.input))):
+        if (name := target.input[index].name) in weights:
+            if name in read:
+                target.initializer.append(weights[name])
+            del target.input[index]
+    del target.value_info[:]
+    prune(converted)

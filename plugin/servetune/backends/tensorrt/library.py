@@ -1,0 +1,54 @@
+"""Finding the installed TensorRT: `tensorrt` 10 or 11, else `tensorrt_rtx`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import sys
+from typing import Any
+
+from servetune.errors import ServeTuneError, one_line
+
+_CHOICE = "POLYGRAPHY_USE_TENSORRT_RTX"
+_RTX = "tensorrt_rtx"
+
+
+@functools.cache
+def load_library() -> Any:
+    """The TensorRT module, with Polygraphy set to use the same one.
+
+    Polygraphy binds to a library when its TensorRT backend is imported, so call this first.
+    """
+    choice = os.environ.get(_CHOICE)
+    names = ["tensorrt", _RTX] if choice is None else ["tensorrt" if choice == "0" else _RTX]
+    faults = []
+    for name in names:
+        try:
+            library = importlib.import_module(name)
+        except (ImportError, OSError) as error:
+            faults.append(f"{name}: {one_line(error)}")
+            continue
+        if name != _RTX and int(library.__version__.split(".")[0]) < 10:
+            faults.append(f"{name}: release {library.__version__} is older than 10")
+            continue
+        os.environ[_CHOICE] = str(int(name == _RTX))
+        if config := sys.modules.get("polygraphy.config"):
+            vars(config)["USE_TENSORRT_RTX"] = name == _RTX
+        return library
+    other = "" if choice is None else f", or unset {_CHOICE}, which rules out the other library"
+    raise ServeTuneError(
+        f"TensorRT cannot be loaded ({'; '.join(faults)}). Run pip install 'servetune[tensorrt]', "
+        f"or 'servetune[tensorrt-rtx]' for an RTX card{other}."
+    )
+
+
+def is_rtx() -> bool:
+    """Whether the library is TensorRT-RTX."""
+    return load_library().__name__ == _RTX
+
+
+def describe() -> str:
+    """The library and its release, such as `tensorrt_rtx 1.4.0.76`."""
+    library = load_library()
+    return f"{library.__name__} {library.__version__}"
