@@ -1,0 +1,25 @@
+# make demo ARGS="--traffic reviews.txt"      make test ARGS="-m 'not server'"
+BIN := .venv/bin
+
+.PHONY: help setup demo test lint
+
+help:
+	@echo "make demo    tune a pretrained model in a real TorchServe"
+	@echo "make test    run the tests"
+	@echo "make lint    run ruff and mypy"
+	@echo "make setup   only set up .venv and Java, as the others do first"
+
+setup:
+	@scripts/setup test
+
+demo:
+	@scripts/setup demo
+	@$(BIN)/servetune demo $(ARGS)
+
+test: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
