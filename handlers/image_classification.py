@@ -13,7 +13,10 @@ from typing import Any
 
 import torch
 from PIL import Image, ImageOps
-from transformers import AutoImageProcessor, AutoModelForImageClassification
+from transformers import AutoModelForImageClassification
+
+# In some releases the top-level name demands torchvision, though the class falls back to Pillow.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 # Scaling the short side of a thin strip up to the model's size would take gigabytes.
