@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Collection
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from servetune.backends import graph
 from servetune.backends.graph import Feed, Ranges
-from servetune.backends.weights import has_range, nothing_to_quantize, quantizable_nodes
+from servetune.backends.weights import has_range, nothing_to_quantize, prune, quantizable_nodes
 from servetune.errors import ServeTuneError
 
 PRECISIONS = ("fp32", "int8")
@@ -88,6 +89,7 @@ def _dynamic(model: ModelProto, nodes: list[NodeProto]) -> ModelProto:
     names = [node.name for node in nodes if node.op_type != "Conv"]
     if not names:
         raise nothing_to_quantize("dynamic int8")
+    _untranspose_weights(model)
     quantizer = ONNXQuantizer(
         model,
         per_channel=True,
@@ -117,10 +119,12 @@ def _static(
             f"The model has opset {opset} but static int8 needs {_PER_CHANNEL_OPSET} or later. "
             "Export it with a newer opset."
         )
-    ranges = _with_outputs_of_convolutions(model, ranges)
+    ranges = _around_activations(model, ranges)
     nodes = [n for n in nodes if n.op_type != "Conv" or has_range(ranges, n.output[0])]
     if not nodes:
         raise nothing_to_quantize("int8")
+    _untranspose_weights(model)
+    _unshare_weights(model, nodes)
     nodes += _between_convolutions(model, nodes, ranges, keep_float)
     nodes_to_quantize = [node.name for node in nodes]
     op_types = sorted({node.op_type for node in nodes})
@@ -168,17 +172,59 @@ def _branch_off_inputs(model: ModelProto, nodes: list[NodeProto], ranges: Ranges
     return copies
 
 
-def _with_outputs_of_convolutions(model: ModelProto, ranges: Ranges) -> Ranges:
-    """Give a tensor with no range that of the Relu or Clip after it.
+def _around_activations(model: ModelProto, ranges: Ranges) -> Ranges:
+    """The ranges, made to hold what each Relu and Clip does.
 
-    A calibration cache lists only the tensors that are left after TensorRT's fusions.
+    The quantizer removes those nodes and leaves their work to the range, but a calibration cache
+    has symmetric ranges, and none for a tensor that TensorRT fused away.
     """
-    before = {
-        node.input[0]: ranges[node.output[0]]
-        for node in model.graph.node
-        if node.op_type in ("Relu", "Clip") and node.output[0] in ranges
-    }
-    return {**before, **ranges}
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    result = dict(ranges)
+    for node in model.graph.node:
+        if node.op_type not in ("Relu", "Clip") or node.output[0] not in ranges:
+            continue
+        bounds = [0.0 if node.op_type == "Relu" else -math.inf, math.inf]
+        for index, name in enumerate(node.input[1:]):
+            if name:
+                known = name in constants
+                bounds[index] = numpy_helper.to_array(constants[name]).item() if known else math.nan
+        low, high = result.pop(node.output[0])
+        if bounds[0] <= 0 <= bounds[1]:  # Every quantized range holds 0.
+            result[node.output[0]] = (max(low, bounds[0]), min(high, bounds[1]))
+            result.setdefault(node.input[0], (low, high))
+    return result
+
+
+def _untranspose_weights(model: ModelProto) -> None:
+    """Give each Gemm that transposes its weight a transposed copy instead.
+
+    The quantizers assume that every reader of a weight takes it the same way round.
+    """
+    weights = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        flag = next((a for a in node.attribute if a.name == "transB" and a.i), None)
+        if node.op_type == "Gemm" and flag and node.input[1] in weights:
+            name = f"{node.input[1]}_transposed"
+            if name not in weights:
+                values = numpy_helper.to_array(weights[node.input[1]]).T
+                weights[name] = numpy_helper.from_array(values, name)
+                model.graph.initializer.append(weights[name])
+            node.input[1], flag.i = name, 0
+    prune(model)
+
+
+def _unshare_weights(model: ModelProto, nodes: list[NodeProto]) -> None:
+    """Give `nodes` copies of the weights that float nodes read too, such as a tied embedding."""
+    names = {node.name for node in nodes}
+    shared = {name for node in model.graph.node if node.name not in names for name in node.input}
+    weights = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in nodes:
+        if node.input[1] in shared:
+            source, node.input[1] = weights[node.input[1]], f"{node.input[1]}_copy"
+            if node.input[1] not in weights:
+                copy = weights[node.input[1]] = model.graph.initializer.add()
+                copy.CopyFrom(source)
+                copy.name = node.input[1]
 
 
 def _between_convolutions(

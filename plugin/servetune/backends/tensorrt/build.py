@@ -17,6 +17,20 @@ from servetune.traffic.profile import Profile
 
 log = logging.getLogger(__name__)
 
+_NEEDS_GPU = (
+    "It needs a working GPU for this. Build on one, or with tensorrt-rtx 1.7 or later, "
+    "which builds INT8 and FP8 without."
+)
+# What to do, by a phrase in TensorRT's report. The first that fits is given.
+_REMEDIES = {
+    "workspace limit": "Allow a larger workspace.",
+    "hw-specific datatypes": "Leave out the architectures that lack this precision.",
+    "cudnn_impl": "It has no convolution in this precision: choose another, or a later release.",
+    "generateforcurrent": _NEEDS_GPU,
+    "cuda initialization": _NEEDS_GPU,
+    "": "Check the profiles against the model's inputs, or try another precision.",
+}
+
 
 @dataclass(frozen=True)
 class BuildOptions:
@@ -103,6 +117,8 @@ def _config(builder: Any, network: Any, profiles: list[Profile], options: BuildO
         (config.clear_flag if options.tf32 is False else config.set_flag)(trt.BuilderFlag.TF32)
         if options.tf32 is False and config.get_flag(trt.BuilderFlag.TF32):
             raise ServeTuneError(f"{describe()} cannot turn TF32 off. Leave that option out.")
+    if _compatibility(options) not in (None, getattr(config, "hardware_compatibility_level", None)):
+        raise ServeTuneError(f"{describe()} ignores hardware compatibility. Leave that option out.")
     if capabilities := _capabilities(options):
         config.num_compute_capabilities = len(capabilities)
         for index, capability in enumerate(capabilities):
@@ -182,11 +198,11 @@ def _explained(source: Path) -> Iterator[None]:
     G_LOGGER.python_logger.addHandler(errors)
     try:
         yield
-    except PolygraphyException as error:
+    except (PolygraphyException, TypeError) as error:  # TypeError: no Builder could be made.
         reason = " ".join(" ".join(errors.messages[-3:]).split())[:600] or one_line(error)
+        remedy = next(remedy for sign, remedy in _REMEDIES.items() if sign in reason.lower())
         raise ServeTuneError(
-            f"{describe()} cannot build {source.name}: {reason} "
-            "Check the profiles against the model's inputs, or try another precision."
+            f"{describe()} cannot build {source.name}. {remedy} It reports: {reason}"
         ) from None
     finally:
         G_LOGGER.use_python_logging_system = before

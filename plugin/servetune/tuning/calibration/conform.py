@@ -17,7 +17,7 @@ Cast = bool | Collection[str]
 
 
 @dataclass(frozen=True)
-class Limits:
+class CalibrationLimits:
     """The most that is read from a folder. Each is checked before the data is."""
 
     batches: int = 512

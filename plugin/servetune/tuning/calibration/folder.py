@@ -18,7 +18,7 @@ from numpy.lib import format as npy
 from servetune.backends.graph import Feed
 from servetune.errors import ServeTuneError, one_line
 from servetune.traffic.profile import Shape
-from servetune.tuning.calibration.conform import Inputs, Limits
+from servetune.tuning.calibration.conform import CalibrationLimits, Inputs
 
 T = TypeVar("T")
 Header = tuple[np.dtype, Shape]
@@ -30,7 +30,7 @@ _UNREADABLE = (
 )
 
 
-def batch_files(folder: Path, limits: Limits) -> list[Path]:
+def batch_files(folder: Path, limits: CalibrationLimits) -> list[Path]:
     """The folder's array files in natural order, without hidden files and other strays."""
     if not folder.is_dir():
         found = "is a file" if folder.exists() else "does not exist"
@@ -52,7 +52,7 @@ def batch_files(folder: Path, limits: Limits) -> list[Path]:
     return sorted(files, key=lambda file: (_natural(file.name), file.name))
 
 
-def check_file(file: Path, inputs: Inputs, limits: Limits) -> dict[str, Shape]:
+def check_file(file: Path, inputs: Inputs, limits: CalibrationLimits) -> dict[str, Shape]:
     """The shapes in one batch's file, once its headers have passed every check."""
     headers = check_sizes(file, inputs, limits)
     for name, (dtype, shape) in headers.items():
@@ -60,7 +60,7 @@ def check_file(file: Path, inputs: Inputs, limits: Limits) -> dict[str, Shape]:
     return {name: headers[name][1] for name in inputs.specs}
 
 
-def check_sizes(file: Path, inputs: Inputs, limits: Limits) -> dict[str, Header]:
+def check_sizes(file: Path, inputs: Inputs, limits: CalibrationLimits) -> dict[str, Header]:
     """The file's headers, if they name the model's inputs and are within the limits."""
     headers = _each_array(file, inputs, _header)
     inputs.check_names(str(file), headers)
@@ -81,7 +81,7 @@ def check_sizes(file: Path, inputs: Inputs, limits: Limits) -> dict[str, Header]
     return headers
 
 
-def read_file(file: Path, inputs: Inputs, limits: Limits) -> Feed:
+def read_file(file: Path, inputs: Inputs, limits: CalibrationLimits) -> Feed:
     """The file's arrays by input name. The limits are checked again: it may have changed."""
     check_sizes(file, inputs, limits)
     return _each_array(file, inputs, lambda stream: npy.read_array(stream, allow_pickle=False))

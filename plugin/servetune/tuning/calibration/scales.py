@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -28,7 +29,6 @@ def collect_ranges(
     *,
     percentile: float = 99.99,
     threads: int | None = None,
-    on_batch: Callable[[], object] = lambda: None,
 ) -> dict[str, tuple[float, float]]:
     """The lowest and highest value of every float input and activation, as finite numbers.
 
@@ -41,9 +41,9 @@ def collect_ranges(
         calibration = CalibrationSet.from_feeds(calibration)
     calibration = calibration.screened()
     path = Path(onnx_path)
-    ranges = _extremes(_Probe(path, threads, on_batch), calibration)
+    ranges = _extremes(_Probe(path, threads), calibration)
     if method != "max":
-        probe = _Probe(path, threads, on_batch)
+        probe = _Probe(path, threads)
         for name, histogram in _histograms(probe, calibration, ranges).items():
             edge = histogram.entropy() if method == "entropy" else histogram.percentile(percentile)
             low, high = ranges[name]
@@ -66,9 +66,9 @@ def check_method(method: str, percentile: float) -> None:
 class _Probe:
     """A private copy of the graph, with extra outputs that look at its activations."""
 
-    def __init__(self, path: Path, threads: int | None, on_batch: Callable[[], object]) -> None:
+    def __init__(self, path: Path, threads: int | None) -> None:
         self.model: ModelProto = graph.load_model(path, weights=False)
-        self._path, self._threads, self._on_batch = path, threads, on_batch
+        self._path, self._threads = path, threads
         self._types = graph.infer_types(self.model)
 
     def activations(self) -> list[str]:
@@ -80,10 +80,10 @@ class _Probe:
                 varying |= dict.fromkeys(node.output)
         return [name for name in varying if self._types.get(name) in graph.FLOATS]
 
-    def add(self, op: str, *inputs: str, **attributes: int) -> str:
+    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
         """Add a node, and return the name of its result."""
         name = f"servetune_probe_{len(self.model.graph.node)}"
-        self.model.graph.node.append(helper.make_node(op, inputs, [name], name, None, **attributes))
+        self.model.graph.node.append(helper.make_node(op, inputs, [name], name, **attributes))
         return name
 
     def as_float(self, name: str) -> str:
@@ -106,7 +106,6 @@ class _Probe:
             for index, feed in enumerate(feeds):
                 subject = f"Calibration batch {index}"
                 yield session.run(names, {name: feed[name] for name in wanted if name in feed})
-                self._on_batch()
         except ServeTuneError:
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class.

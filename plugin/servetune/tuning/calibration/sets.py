@@ -17,7 +17,13 @@ from servetune.errors import ServeTuneError
 from servetune.traffic.profile import Shape
 from servetune.tuning.calibration import arrays, calls, folder
 from servetune.tuning.calibration.arrays import Shapes
-from servetune.tuning.calibration.conform import Cast, Inputs, Limits, ModelPath, check_rows
+from servetune.tuning.calibration.conform import (
+    CalibrationLimits,
+    Cast,
+    Inputs,
+    ModelPath,
+    check_rows,
+)
 from servetune.tuning.calibration.screening import sound_batches
 
 
@@ -96,10 +102,10 @@ class CalibrationSet:
         shapes: Shapes = None,
         *,
         cast: Cast = False,
-        limits: Limits | None = None,
+        limits: CalibrationLimits | None = None,
     ) -> CalibrationSet:
         """`from_arrays` for one `.npy` or `.npz` file, which must fit the limits of one batch."""
-        limits = limits or Limits()
+        limits = limits or CalibrationLimits()
         inputs = Inputs(model, cast, limits.graph_bytes)
         whole = folder.read_file(Path(path), inputs, limits)
         return cls(*arrays.cut(str(path), whole, inputs, shapes))
@@ -111,10 +117,10 @@ class CalibrationSet:
         model: ModelPath,
         *,
         cast: Cast = False,
-        limits: Limits | None = None,
+        limits: CalibrationLimits | None = None,
     ) -> CalibrationSet:
         """From a folder with a `.npy` (one input) or `.npz` file for each batch, streamed."""
-        limits = limits or Limits()
+        limits = limits or CalibrationLimits()
         files = folder.batch_files(Path(path), limits)
         inputs = Inputs(model, cast, limits.graph_bytes)
         for file in files:
