@@ -15,3 +15,23 @@ def one_line(error: BaseException, limit: int = 300) -> str:
     if isinstance(error, ServeTuneError):
         return " ".join(lines)[: 2 * limit]
     return f"{type(error).__name__}: {lines[0] if lines else ''}"[:limit]
+
+
+class UnknownModel(ServeTuneError):
+    """The store has never heard of this model or version."""
+
+
+class Conflict(ServeTuneError):
+    """An operation that cannot be done in the model's present state."""
+
+
+class StoreError(ServeTuneError):
+    """The store cannot be used."""
+
+
+class Damaged(StoreError):
+    """A stored file is missing or does not match its checksum."""
+
+
+class NotFollowed(ServeTuneError):
+    """An order is in the store, but the workers have not carried it out in time."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -37,6 +38,9 @@ class Runner(Protocol):
     def maintain(self) -> bool:
         """Do a piece of the slow work that earlier calls have asked for; True if there was any."""
 
+    def memory_for(self, shapes: Shapes) -> int:
+        """The bytes that are held just for calls of these shapes."""
+
     def save_cache(self, folder: Path) -> None:
         """Leave in the engine's folder whatever makes the next load faster."""
 
@@ -45,3 +49,10 @@ class Runner(Protocol):
 
 
 CLOSED = "engine was being replaced"
+
+IN_REQUEST = threading.RLock()
+"""Held while a request is handled, and while a CUDA graph is captured.
+
+During a capture, another thread's `torch.cuda.synchronize()` or random numbers raise. So the few
+milliseconds of a capture are put between two requests.
+"""

@@ -54,6 +54,9 @@ class OnnxRuntimeRunner:
     def maintain(self) -> bool:
         return False
 
+    def memory_for(self, shapes: Shapes) -> int:
+        return 0
+
     def save_cache(self, folder: Path) -> None:
         """There is nothing to save: the model is the engine."""
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from servetune.backends.runner import Limits
+from servetune.backends.runner import IN_REQUEST, Limits
 from servetune.backends.tensorrt.engine import LoadedEngine, enqueue
 from servetune.backends.tensorrt.guards import Extremes
 from servetune.traffic.layout import Shapes
@@ -58,11 +58,12 @@ class Graph:
             stream.synchronize()
             self._graph = torch.cuda.CUDAGraph()
             # Not `torch.cuda.graph`: it synchronizes the device and empties the allocator's cache.
-            self._graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self._enqueue(stream, side)
-            finally:
-                self._graph.capture_end()
+            with IN_REQUEST:
+                self._graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    self._enqueue(stream, side)
+                finally:
+                    self._graph.capture_end()
             self._graph.replay()
             stream.synchronize()
         self.replay = self._graph.replay

@@ -176,9 +176,8 @@ class TensorRTRunner:
             graph = Graph(self._engine, profile, shapes, self._limits, mask, self._streams)
         self._graphs[shapes] = graph
 
-    def graph_bytes(self) -> list[int]:
-        """The GPU memory of each captured graph."""
-        return [graph.size for graph in self._graphs.values()]
+    def memory_for(self, shapes: Shapes) -> int:
+        return self._graphs[shapes].size if shapes in self._graphs else 0
 
     def save_cache(self, folder: Path) -> None:
         self._engine.save_kernels(folder)

@@ -1,0 +1,1 @@
+"""Measurements of ServeTune against its peers. docs/benchmarks.md has the method."""

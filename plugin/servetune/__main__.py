@@ -1,0 +1,5 @@
+"""`python -m servetune`."""
+
+from servetune.control.cli import main
+
+main()

@@ -1,0 +1,23 @@
+"""`servetune samples`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def samples(
+    model: Annotated[str, typer.Argument(help="NAME or NAME/VERSION.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
+    signature: Annotated[
+        str | None, typer.Option(help="Which signature, by id; by default the busiest.")
+    ] = None,
+) -> None:
+    """Write a served model's calibration set, profiles and ONNX graph, for offline tools."""
+    from servetune.control.status import one_version
+    from servetune.tuning.handout import write_samples
+
+    served = one_version(model)
+    print(write_samples(served.model, served.targets.values(), output, signature))

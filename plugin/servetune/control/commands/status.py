@@ -1,0 +1,94 @@
+"""`servetune status`."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from servetune.control.status import all_statuses, model_status
+from servetune.store.store import default_home
+
+
+def status(
+    model: Annotated[
+        str | None, typer.Argument(help="NAME or NAME/VERSION; by default all.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show what serves, and why."""
+    statuses = [model_status(model)] if model else all_statuses()
+    if as_json:
+        print(json.dumps(statuses[0] if model else statuses, indent=2))
+        return
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not statuses:
+        console.print(f"The store at {default_home()} has no models. Serve a wrapped archive.")
+    for found in statuses:
+        console.print(f"{found['model']}/{found['version']}: {found['state']}", style="bold")
+        console.print(found["why"], soft_wrap=True)
+        if model:
+            _details(console, found)
+
+
+def _table(console: Console, columns: list[str], rows: list[list[object]]) -> None:
+    if rows:
+        table = Table(*columns, box=None, pad_edge=False)
+        for row in rows:
+            table.add_row(*("-" if cell is None else str(cell) for cell in row))
+        console.print()
+        console.print(table)
+
+
+def _details(console: Console, found: dict[str, Any]) -> None:
+    facts = [
+        ["hardware", found["hardware"] or None],
+        ["recorded", f"{found['rows']} rows"],
+        ["calls", f"{found['calls']}, {found['engine_share']:.1%} of them served by an engine"],
+        *(["fallback", f"{n}: {reason}"] for reason, n in found["fallbacks"].items()),
+    ]
+    if len(found["versions"]) > 1:
+        facts.append(["versions", ", ".join(found["versions"])])
+    if found["pin"]:
+        facts.append(["pinned", found["pin"]])
+    for route in found["engine"]["routes"] if found["engine"] else ():
+        times = f"{route['original_ms']:g} ms -> {route['engine_ms']:g} ms"
+        facts.append(["route", f"{route['call']}: {route['label']}, {times}"])
+        facts += [
+            ["output", f"{name}, judged as {kind}"] for name, kind in route["outputs"].items()
+        ]
+        facts += [["gate", f"{name} {value:g}"] for name, value in route["figures"].items()]
+    console.print()
+    for name, fact in facts:
+        console.print(f"{name!s:9}{fact or '-'}", soft_wrap=True)
+
+    _table(
+        console,
+        ["Worker", "Engine", "Calls", "By engine", "Shadow rows", "Problem"],
+        [
+            [w["pid"], w["engine"], w["calls"], w["engine_calls"], w["shadow_rows"], w["problem"]]
+            for w in found["workers"]
+        ],
+    )
+    latest = found["builder"] or (found["builds"][-1] if found["builds"] else {"candidates": []})
+    _table(
+        console,
+        ["Candidate", "Verdict", "Speed-up", "Reason"],
+        [[c["label"], c["verdict"], c["speedup"], c["reason"]] for c in latest["candidates"]],
+    )
+    _table(
+        console,
+        ["Stored engine", "Kind", "Speed-up", "State"],
+        [
+            [
+                e["id"],
+                e["label"],
+                e["speedup"],
+                "banned" if e["banned"] else "published" if e["published"] else None,
+            ]
+            for e in found["engines"]
+        ],
+    )

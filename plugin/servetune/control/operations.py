@@ -1,0 +1,200 @@
+"""What an operator can order. Each changes `current`, and waits for the workers to follow.
+
+Each returns one sentence. They raise UnknownModel, Conflict for what cannot be done now, and
+NotFollowed if the order stands but a worker has not obeyed it in time.
+"""
+
+from __future__ import annotations
+
+import shutil
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from servetune.control.status import Served, one_version, versions_of
+from servetune.errors import Conflict, NotFollowed
+from servetune.store.manifests import ORIGINAL, Ban, Current
+from servetune.store.records import Heartbeat
+from servetune.store.target import TargetStore
+
+TIMEOUT = 120.0
+
+_POLL = 0.05
+
+
+def rebuild(
+    model: str, home: Path | None = None, *, wait: bool = False, timeout: float = 3600
+) -> str:
+    """Build from the samples there are, whatever the cool-down and earlier refusals say."""
+    served = one_version(model, home)
+    targets = _targets(served)
+    if not any(worker.alive() for worker in served.heartbeats):
+        raise Conflict(f"No worker of {model} is running, and workers start the builder. Serve it.")
+    if not any(served.model.traffic(key).entries() for key in served.model.signatures()):
+        raise Conflict(f"{model} has no recorded samples to build from. Send it some traffic.")
+    asked = {}
+    for name, target in targets.items():
+        done = target.ledger().rebuilds
+        ask = partial(_asking, done)
+        asked[name] = target.change(ask, repair=True).rebuilds
+    if not wait:
+        return "A rebuild is ordered."
+
+    deadline = time.monotonic() + timeout
+    for name, target in targets.items():
+        while target.ledger().rebuilds < asked[name] or target.builder():
+            if time.monotonic() > deadline or not _workers(served):
+                raise NotFollowed(f"The rebuild has not ended. See 'servetune status {model}'.")
+            time.sleep(4 * _POLL)
+        ledger = target.ledger()
+        build = ledger.running or ledger.builds[-1]
+        if build.outcome in ("failed", "skipped"):
+            raise NotFollowed(build.reason)
+    _follow(served, TIMEOUT)
+    return f"The rebuild has ended ({build.outcome}): {build.reason}"
+
+
+def _asking(done: int, current: Current) -> Current:
+    return current.but(rebuilds=max(current.rebuilds, done) + 1)
+
+
+def reload(model: str, home: Path | None = None, *, timeout: float = TIMEOUT) -> str:
+    """Have every worker load its engine afresh."""
+
+    def change(current: Current, mode: str) -> Current:
+        if current.serving(mode) is None:
+            raise Conflict(f"No engine serves {model}, so there is none to reload.")
+        return current.but(reloads=current.reloads + 1)
+
+    return _order(one_version(model, home), change, "Reloaded", timeout)
+
+
+def rollback(model: str, home: Path | None = None, *, timeout: float = TIMEOUT) -> str:
+    """Go back to the engine before, or to the original, and ban the one that serves."""
+
+    def change(current: Current, mode: str) -> Current:
+        engine = current.serving(mode)
+        if engine is None:
+            raise Conflict(f"The original serves {model}, so there is nothing to roll back.")
+        ban = Ban(engine=engine.id, kind="rollback", reason="it was rolled back.", time=time.time())
+        after = current.banning(ban).serving(mode)
+        gone = [route for route in engine.routes if not (after and route in after.routes)]
+        return current.banning(
+            ban.but(
+                artifacts=tuple(route.artifact.id for route in gone),
+                recipes=tuple((route.signature.id, route.label) for route in gone),
+            )
+        )
+
+    return _order(one_version(model, home), change, "Rolled back", timeout)
+
+
+def pin(
+    model: str, engine: str | None = None, home: Path | None = None, *, timeout: float = TIMEOUT
+) -> str:
+    """Serve this engine, or the original, until `unpin`. By default, the published engine."""
+    served = one_version(model, home)
+    stored = [e.id for t in _targets(served).values() for e in (t.current() or Current()).engines]
+    if engine not in (None, ORIGINAL, *stored):
+        choices = ", ".join([*stored, ORIGINAL])
+        raise Conflict(f"{model} has no engine {engine!r}. Pin one of: {choices}.")
+
+    def change(current: Current, mode: str) -> Current:
+        if engine not in (None, ORIGINAL) and current.engine(engine) is None:
+            return current  # it is another kind of hardware's
+        serving = current.serving(mode)
+        chosen = engine or (serving.id if serving else current.published)
+        if chosen is None:
+            raise Conflict(f"{model} has no engine to pin. To keep it so, pin {ORIGINAL}.")
+        return current.but(pin=chosen, bans=tuple(b for b in current.bans if b.engine != chosen))
+
+    return _order(served, change, "Pinned", timeout)
+
+
+def unpin(model: str, home: Path | None = None, *, timeout: float = TIMEOUT) -> str:
+    """Go back to serving whatever the builder publishes."""
+    return _order(one_version(model, home), lambda now, _: now.but(pin=None), "Unpinned", timeout)
+
+
+def purge(model: str, home: Path | None = None, *, timeout: float = TIMEOUT) -> str:
+    """Delete the recorded samples, which all versions share, on disk and in the workers."""
+    store = versions_of(model, home)[-1].model
+    everyone = versions_of(store.name, home)
+
+    def delete() -> int:
+        deleted = 0
+        for traffic in map(store.traffic, store.signatures()):
+            entries = traffic.entries()
+            traffic.delete(entry for entry in entries if entry.time <= ordered)
+            deleted += sum(entry.time <= ordered for entry in entries)
+        return deleted
+
+    ordered = time.time()
+    deleted = delete()
+    for name in store.targets():
+        if store.target(name).builder() is None:
+            shutil.rmtree(store.work_folder(name), ignore_errors=True)
+    for target in {n: t for served in everyone for n, t in served.targets.items()}.values():
+        target.change(lambda current: current.but(purges=current.purges + 1))
+        target.note("The samples were purged.")
+    for served in everyone:
+        _follow(served, timeout, lambda worker, current: worker.purges >= current.purges)
+    return f"Deleted {deleted + delete()} samples."
+
+
+def _targets(served: Served) -> dict[str, TargetStore]:
+    if not served.targets:
+        why = served.heartbeats[-1].problem or "Its workers are still starting; try again."
+        raise Conflict(f"{served.model.name} is not being tuned. {why}")
+    return served.targets
+
+
+def _order(
+    served: Served, change: Callable[[Current, str], Current], verb: str, timeout: float
+) -> str:
+    mode = served.heartbeats[-1].mode
+    results, refusal = [], None
+    for target in _targets(served).values():
+        try:
+            engine = target.change(lambda current: change(current, mode)).serving(mode)
+        except Conflict as conflict:
+            refusal = conflict
+            continue
+        results.append(f"{verb}: {f'engine {engine.id}' if engine else 'the original'} serves.")
+        target.note(results[-1])
+    if refusal and not results:
+        raise refusal
+    _follow(served, timeout)
+    return " ".join(results)
+
+
+def _workers(served: Served) -> list[Heartbeat]:
+    heartbeats = served.model.heartbeats()
+    return [w for w in heartbeats if w.version == served.version and w.target and w.alive()]
+
+
+def _serves(worker: Heartbeat, current: Current) -> bool:
+    engine = current.serving(worker.mode)
+    return worker.engine == (engine and engine.id) and worker.reloads == current.reloads
+
+
+def _follow(
+    served: Served, timeout: float, done: Callable[[Heartbeat, Current], bool] = _serves
+) -> None:
+    deadline = time.monotonic() + timeout
+    while True:
+        behind = [
+            worker
+            for worker in _workers(served)
+            if not done(worker, served.model.target(worker.target or "").current() or Current())
+        ]
+        if not behind:
+            return
+        if time.monotonic() > deadline:
+            pids = ", ".join(str(worker.process.pid) for worker in behind)
+            raise NotFollowed(
+                f"The order stands, but worker {pids} has not followed it in {timeout:g} seconds. "
+                f"{behind[0].problem or 'See its log.'}"
+            )
+        time.sleep(_POLL)

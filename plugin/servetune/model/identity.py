@@ -1,0 +1,100 @@
+"""What makes an engine belong to a model and a machine: the fingerprint and the hardware."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib
+import platform
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from servetune.backends import ONNXRUNTIME, TENSORRT
+from servetune.data import digest
+from servetune.model.discovery import unwrapped
+
+_CPU_FEATURES = {"avx2", "avx512f", "avx512_vnni", "avx_vnni", "amx_int8", "asimddp", "i8mm", "sve"}
+_CHUNK = 2**22  # elements copied from a GPU at a time
+
+
+class Hardware(NamedTuple):
+    backend: str
+    description: str
+
+
+def hardware_of(device: torch.device) -> Hardware:
+    """Raises ServeTuneError, saying what to install, if a GPU has no TensorRT."""
+    if device.type == "cuda":
+        from servetune.backends.tensorrt.library import describe
+
+        major, minor = torch.cuda.get_device_capability(device)
+        card = f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
+        return Hardware(TENSORRT, f"{describe()} on {card}")
+    flags: set[str] = set()
+    with contextlib.suppress(OSError):
+        flags = set(Path("/proc/cpuinfo").read_text().split()) & _CPU_FEATURES
+    version = importlib.import_module("onnxruntime").__version__
+    cpu = " ".join([platform.machine(), *sorted(flags)])
+    return Hardware(ONNXRUNTIME, f"onnxruntime {version} on {cpu}")
+
+
+def plain_attributes(module: nn.Module) -> dict[str, object]:
+    """The numbers, flags and short words that steer a module's code, and those of its config."""
+    found = {}
+    for path, part in unwrapped(module).named_modules():
+        config = vars(part).get("config")
+        for owner, members in (("", vars(part)), ("config.", getattr(config, "__dict__", {}))):
+            for name, value in list(members.items()):
+                if is_plain(value) and not name.startswith("_") and "path" not in name:
+                    found[f"{path}.{owner}{name}".lstrip(".")] = value
+    return found
+
+
+def is_plain(value: object) -> bool:
+    if type(value) is tuple:
+        return len(value) <= 8 and all(map(is_plain, value))
+    return type(value) in (bool, int, float) or (type(value) is str and value.isidentifier())
+
+
+def weights_digest(modules: Mapping[str, nn.Module]) -> str:
+    hasher = hashlib.sha256()
+    for path, module in sorted(modules.items()):
+        for name, tensor in _tensors(unwrapped(module)):
+            hasher.update(f"{path}.{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+            dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+            for chunk in dense.reshape(-1).split(_CHUNK) if dense.numel() else ():
+                hasher.update(chunk.contiguous().cpu().view(torch.uint8).numpy().data)
+    return hasher.hexdigest()[:16]
+
+
+def _tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    yield from module.named_parameters()
+    yield from module.named_buffers()
+    for path, part in module.named_modules():
+        loose = [(k, v) for k, v in list(vars(part).items()) if type(v) is torch.Tensor]
+        yield from ((f"{path}.{k}", v) for k, v in loose if k[0] != "_" and v.is_leaf)
+    if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "forward"):
+        graph: Any = module.inlined_graph
+        for index, node in enumerate(graph.findAllNodes("prim::Constant")):
+            if node.hasAttribute("value") and node.kindOf("value") == "t":
+                yield f"constant.{index}", node.t("value")
+
+
+def code_digest(modules: Mapping[str, nn.Module], model_dir: Path) -> str:
+    """Of the archive's Python files and of the source of every layer."""
+    files = set(model_dir.glob("*.py"))
+    scripts = []
+    for module in modules.values():
+        for part in unwrapped(module).modules():
+            if isinstance(part, torch.jit.ScriptModule):
+                with contextlib.suppress(AttributeError, RuntimeError):
+                    scripts.append(part.code)
+            elif file := getattr(sys.modules.get(type(part).__module__), "__file__", None):
+                files.add(Path(file))
+    texts = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()]
+    return digest(sorted(set(texts)), scripts, torch.__version__)

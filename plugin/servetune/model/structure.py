@@ -1,0 +1,180 @@
+"""Nested arguments and results, taken apart into tensors and put together again.
+
+torch's pytree does this too, but takes as long as the whole budget of a call and does not know
+`BatchEncoding` or plain dataclasses. A node is a hashable tuple:
+
+    (TENSOR, dtype, rank, device)      (CONSTANT, type, value)
+    (SEQUENCE, type, children)         (MAPPING | FIELDS, type, children, keys)
+    (OPAQUE, description)
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import json
+import sys
+from collections import UserDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from servetune.data import digest
+from servetune.errors import Untunable
+from servetune.traffic.profile import input_name
+
+TENSOR, CONSTANT, SEQUENCE, MAPPING, FIELDS, OPAQUE = range(6)
+Node = tuple[Any, ...]
+Path = tuple[str | int, ...]
+
+_PLAIN = frozenset({type(None), bool, int, float})
+_LONGEST_OPTION = 24  # a longer string is content, and content is never recorded as text
+_MOST_CHILDREN = 256
+
+
+def flatten(value: Any, tensors: list[Tensor], subclasses: bool = False) -> Node:
+    """The structure of `value`. Its tensors are appended to `tensors`."""
+    kind = type(value)
+    if kind is Tensor or (subclasses and isinstance(value, Tensor)):
+        tensors.append(value)
+        return TENSOR, value.dtype, value.ndim, value.device
+    if kind in _PLAIN or (kind is str and len(value) <= _LONGEST_OPTION and value.isidentifier()):
+        return CONSTANT, kind, value
+    if isinstance(value, dict | UserDict) and len(value) <= _MOST_CHILDREN:
+        keys = tuple(value)
+        if all(type(key) in (str, int) for key in keys):
+            children = tuple([flatten(item, tensors, subclasses) for item in value.values()])
+            return MAPPING, kind, children, keys
+    elif kind is tuple or kind is list or _is_named_tuple(kind):
+        if len(value) <= _MOST_CHILDREN:
+            return SEQUENCE, kind, tuple([flatten(item, tensors, subclasses) for item in value])
+    elif dataclasses.is_dataclass(kind) and all(f.init for f in dataclasses.fields(kind)):
+        keys = tuple(field.name for field in dataclasses.fields(kind))
+        children = tuple([flatten(getattr(value, key), tensors, subclasses) for key in keys])
+        return FIELDS, kind, children, keys
+    return OPAQUE, kind.__name__
+
+
+def _is_named_tuple(kind: type) -> bool:
+    """Also true of what `torch.max` and its like return."""
+    return issubclass(kind, tuple) and (hasattr(kind, "_fields") or hasattr(kind, "n_fields"))
+
+
+def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> Node:
+    """The structure of `(args, kwargs)`, whatever order the keywords came in."""
+    keys = tuple(sorted(kwargs))
+    positional = tuple([flatten(value, tensors) for value in args]) if args else ()
+    named = tuple([flatten(kwargs[key], tensors) for key in keys])
+    return SEQUENCE, tuple, ((SEQUENCE, tuple, positional), (MAPPING, dict, named, keys))
+
+
+def build(node: Node, tensors: Iterator[Tensor]) -> Any:
+    """The inverse of `flatten`."""
+    tag = node[0]
+    if tag == TENSOR:
+        return next(tensors)
+    if tag == CONSTANT:
+        return node[2]
+    kind = node[1]
+    children = [build(child, tensors) for child in node[2]]
+    if tag == SEQUENCE:
+        return kind(*children) if hasattr(kind, "_fields") else kind(children)
+    items = dict(zip(node[3], children, strict=True))
+    return kind(**items) if hasattr(kind, "__dataclass_fields__") else kind(items)
+
+
+def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+    """Every tensor, constant and opaque object in a structure, with its path."""
+    if node[0] in (TENSOR, CONSTANT, OPAQUE):
+        yield path, node
+        return
+    keys = node[3] if node[0] != SEQUENCE else getattr(node[1], "_fields", range(len(node[2])))
+    for key, child in zip(keys, node[2], strict=True):
+        yield from leaves(child, (*path, key))
+
+
+def opaque(node: Node) -> str | None:
+    """The type of the first thing in a structure that cannot be put together again."""
+    return next((leaf[1] for _, leaf in leaves(node) if leaf[0] == OPAQUE), None)
+
+
+def input_names(node: Node, forward: Callable[..., Any]) -> tuple[str, ...]:
+    """A name for each tensor of a call: its path, starting from the parameter's name."""
+    parameters = _positional_names(forward)
+    paths: list[Path] = []
+    for (group, key, *rest), leaf in leaves(node):
+        if leaf[0] == TENSOR:
+            if group == 0 and isinstance(key, int):
+                key = parameters[key] if key < len(parameters) else f"args.{key}"
+            paths.append((key, *rest))
+    return _unique([input_name(path) for path in paths])
+
+
+def output_names(node: Node) -> tuple[str, ...]:
+    """A name for each tensor of a result: `logits`, `output`, `output.1`."""
+    paths = [path for path, leaf in leaves(node) if leaf[0] == TENSOR]
+    named = [p if p and isinstance(p[0], str) else ("output", *p) for p in paths]
+    return _unique([input_name(path) for path in named])
+
+
+def _positional_names(forward: Callable[..., Any]) -> list[str]:
+    if schema := getattr(forward, "schema", None):
+        return [argument.name for argument in schema.arguments[1:]]
+    try:
+        parameters = inspect.signature(forward).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _unique(names: list[str]) -> tuple[str, ...]:
+    return tuple(f"{n}_{i}" if names.count(n) > 1 else n for i, n in enumerate(names))
+
+
+def describe(node: Node) -> list[Any]:
+    """A structure as JSON values. Devices are left out, so that all workers agree."""
+    if node[0] == TENSOR:
+        return ["tensor", dtype_name(node[1]), node[2]]
+    if node[0] == CONSTANT:
+        return ["constant", json.dumps(node[2])]
+    if node[0] == OPAQUE:
+        return ["opaque", node[1]]
+    tag = {SEQUENCE: "sequence", MAPPING: "mapping", FIELDS: "fields"}[node[0]]
+    kind = f"{node[1].__module__}:{node[1].__qualname__}"
+    return [tag, kind, [describe(child) for child in node[2]], *map(list, node[3:])]
+
+
+def structure_id(node: Node) -> str:
+    return digest(describe(node))
+
+
+def revive(described: Sequence[Any], device: torch.device) -> Node:
+    """The inverse of `describe`. Types are looked up among loaded modules, never imported."""
+    tag, detail, *rest = described
+    if tag == "tensor":
+        return TENSOR, getattr(torch, detail), rest[0], device
+    if tag == "constant":
+        value = json.loads(detail)
+        return CONSTANT, type(value), value
+    module, _, name = detail.partition(":")
+    kind: Any = sys.modules.get(module)
+    for part in name.split("."):
+        kind = getattr(kind, part, None)
+    container = isinstance(kind, type) and issubclass(kind, tuple | list | dict | UserDict)
+    if not (container or dataclasses.is_dataclass(kind)):
+        raise Untunable(f"The module takes a {name}, which the handler's initialize does not load.")
+    children = tuple(revive(child, device) for child in rest[0])
+    code = {"sequence": SEQUENCE, "mapping": MAPPING, "fields": FIELDS}[tag]
+    return code, kind, children, *map(tuple, rest[1:])
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    """On the host, with bfloat16, which NumPy lacks, widened."""
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)

@@ -1,0 +1,132 @@
+"""Noticing that a module is no longer the one that an engine was built from."""
+
+from __future__ import annotations
+
+import weakref
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as registry
+from torch.utils.hooks import RemovableHandle
+
+from servetune.model.discovery import unwrapped, weights
+from servetune.model.identity import is_plain, plain_attributes
+
+CHANGED = "the module's weights or state changed after initialize"
+HOOKED = "the module has hooks, which an engine would not run"
+TRAINING = "the module is in training mode; call eval() in initialize"
+STEERED = "an attribute of the module differs from its value after initialize"
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MODAL = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase, nn.MultiheadAttention)
+_version = attrgetter("_version")
+_training = attrgetter("training")
+_watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+
+
+def _registered(module: nn.Module, name: str, value: Any) -> None:
+    for watch in list(_watches):
+        if id(module) in watch.parts:
+            watch.lasting = CHANGED
+
+
+registry.register_module_buffer_registration_hook(_registered)
+registry.register_module_module_registration_hook(_registered)
+registry.register_module_parameter_registration_hook(_registered)
+
+
+class Watch:
+    """Compares a module with how it was when the watch began.
+
+    `check` is cheap enough for every call. It cannot see a write through `.data`, or to an
+    attribute of an inner module; `inspect`, which runs in the background, does.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._outer = module
+        inner = self._module = unwrapped(module)
+        self.parts = {id(part): part for part in inner.modules()}
+        self.lasting: str | None = None
+        self._versioned = [tensor for tensor in weights(inner) if not tensor.is_inference()]
+        self._versions = sum(map(_version, self._versioned))
+        self._modal = [part for part in self.parts.values() if _has_modes(part)]
+        self._members = vars(inner)
+        self._names = [
+            name
+            for name, value in self._members.items()
+            if (value is None or is_plain(value)) and name[0] != "_"
+        ]
+        self._values = [self._members[name] for name in self._names]
+        self._hooks_as_of = -1
+        self.attributes = plain_attributes(inner)
+        self._traces = self._trace()
+        _watches.add(self)
+
+    def check(self) -> str | None:
+        """Why no engine may answer for the module right now."""
+        if self.lasting:
+            return self.lasting
+        if sum(map(_version, self._versioned)) != self._versions:
+            self.lasting = CHANGED
+            return CHANGED
+        if any(map(_training, self._modal)):
+            return TRAINING
+        for name, value in zip(self._names, self._values, strict=True):
+            now = self._members.get(name)
+            if now is not value and (type(now) is not type(value) or now != value):
+                return STEERED
+        if (latest := RemovableHandle.next_id) != self._hooks_as_of:
+            if self._hooked():
+                return HOOKED
+            self._hooks_as_of = latest
+        return None
+
+    def inspect(self) -> str | None:
+        """The thorough look. What it finds lasts."""
+        now = plain_attributes(self._module)
+        own = set(self._names)
+        steered = [
+            name
+            for name, value in self.attributes.items()
+            if name not in own
+            and not name.endswith("training")
+            and repr(now.get(name)) != repr(value)
+        ]
+        if steered:
+            self.lasting = f"{CHANGED}: {steered[0]}"
+        elif self._trace() != self._traces:
+            self.lasting = CHANGED
+        return self.lasting
+
+    def _trace(self) -> bytes:
+        """A few values from all over each weight."""
+        dense = [t.detach() for t in weights(self._module) if t.layout == torch.strided]
+        picks = [
+            t.as_strided((4,), (t.numel() // 4,))
+            if t.is_contiguous() and t.numel() >= 4
+            else t[(slice(2),) * t.ndim].flatten()
+            for t in dense
+            if not t.is_quantized
+        ]
+        return torch.cat(picks).double().cpu().numpy().tobytes() if picks else b""
+
+    def _hooked(self) -> bool:
+        """The outer module's own hooks run around `forward`, and so around an engine too."""
+        hooks = [
+            *registry._global_forward_hooks.values(),
+            *registry._global_forward_pre_hooks.values(),
+        ]
+        for part in self.parts.values():
+            if part is not self._outer:
+                hooks += [hook for name in _HOOKS for hook in vars(part).get(name, {}).values()]
+        # weight_norm and transformers' capture of hidden states only compute the outputs.
+        harmless = ("torch.nn.utils", "transformers.")
+        return any(not str(getattr(hook, "__module__", "")).startswith(harmless) for hook in hooks)
+
+
+def _has_modes(part: nn.Module) -> bool:
+    if isinstance(part, torch.jit.ScriptModule):
+        return False  # asking is slow; the builder finds its dropout by calling it twice
+    return isinstance(part, _MODAL) and getattr(part, "p", getattr(part, "dropout", 1)) != 0

@@ -1,0 +1,79 @@
+"""Starts the builder as a process of its own, and sees that it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from servetune.policy import Job
+
+_LOG_BYTES = 4 * 2**20
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+class Launcher:
+    """Call it from a thread that lives as long as the worker: the builder dies with that thread."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._crashes = 0
+        self._not_before = 0.0
+        self._log = Path()
+        self.problem: str | None = None
+
+    def busy(self) -> bool:
+        """Whether a builder of this worker's runs, or one has crashed too recently."""
+        process = self._process
+        if process is not None:
+            if process.poll() is None:
+                return True
+            self._process = None
+            # A killed builder may leave a compiler or a candidate's process behind.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            self._crashes = self._crashes + 1 if process.returncode else 0
+            self.problem = None
+            if process.returncode:
+                self._not_before = time.monotonic() + min(2.0**self._crashes, 3600)
+                self._crashes = min(self._crashes, 20)
+                self.problem = (
+                    f"The builder ended with status {process.returncode} and will be started "
+                    f"again. Its log is {self._log}"
+                )
+        return time.monotonic() < self._not_before
+
+    def start(self, job: Job, log: Path) -> None:
+        """By exec, with none of the worker's sockets or streams."""
+        self._log, self._not_before = log, time.monotonic() + 1
+        threads = dict.fromkeys(_THREAD_VARIABLES, str(job.build_threads))
+        package_parent = str(Path(__file__).parents[2])
+        paths = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), package_parent]
+        too_long = log.exists() and log.stat().st_size > _LOG_BYTES
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_TRUNC if too_long else 0)
+        with open(os.open(log, flags, 0o600), "ab") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-m", "servetune.tuning.builder"],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                cwd=log.parent,
+                env=os.environ | threads | {"PYTHONPATH": os.pathsep.join(paths)},
+                # A group, not a session: the scheduler ignores niceness between sessions.
+                process_group=0,
+            )
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, self._process.pid, 19)
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
+            pipe.write(job.model_dump_json().encode())
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+            self.busy()

@@ -1,0 +1,219 @@
+"""Writes one lane's samples and shape counts to the store, off the request path."""
+
+from __future__ import annotations
+
+import math
+import random
+import time
+from collections import Counter
+
+from servetune.data import digest
+from servetune.model.structure import CONSTANT, Node, leaves, opaque, structure_id, to_numpy
+from servetune.policy import Drift, Traffic
+from servetune.serving.lane import PENDING_BYTES, PENDING_CALLS, Capture, Lane
+from servetune.settings import Settings
+from servetune.store.samples import Sample, encode_sample, origin_of
+from servetune.store.traffic import TrafficStore
+from servetune.traffic import reservoir
+from servetune.traffic.counts import MAX_SHAPES, ShapeCounts, class_shares
+from servetune.traffic.drift import Window, drift
+from servetune.traffic.layout import Shapes, shape_class
+from servetune.traffic.reservoir import Entry
+from servetune.traffic.rows import find_mask, is_batched, row_hashes
+
+_LIST_EVERY = 3.0
+_COUNTS_EVERY = 5.0
+_REPETITIVE_ROOM = 8  # calls copied in a step while nearly all are repeats
+_WORD_CALLS = 20  # before a signature with words in it is stored: a word may be a user's text
+_FRESH_ROWS = 1500  # recorded without thinning after a drift: enough for a decisive gate
+_PROBE_BYTES = 32 * 2**20
+
+
+class Recorder:
+    def __init__(
+        self, lane: Lane, store: TrafficStore, settings: Settings, worker: str, fingerprint: str
+    ) -> None:
+        self.lane, self._store, self._settings = lane, store, settings
+        self._worker, self._fingerprint = worker, fingerprint
+        self._random = random.Random()
+        self._entries: list[Entry] = []
+        self._threshold = -math.inf
+        self._seen_rows: dict[int, None] = {}
+        self._batched = True
+        self._listed = self._counted = -math.inf
+        self._listed_calls = self._counted_calls = -1
+        self._fresh_since: float | None = None
+        self._has_words = any(n[0] == CONSTANT and n[1] is str for _, n in leaves(lane.arguments))
+        self._result: tuple[Node | None, str] = None, ""
+        self.problem: str | None = None
+        self.drift: Drift | None = None
+        self._last_window: Counter[Shapes] = Counter()
+        self._open_window()
+
+    def traffic(self) -> Traffic:
+        return Traffic(self.lane.id, self._entries, self.drift)
+
+    def step(self) -> None:
+        """Store what is pending, and tell the lane what to record next."""
+        lane, now = self.lane, time.monotonic()
+        if self._has_words and lane.calls < _WORD_CALLS:
+            return
+        captures = [lane.pending.popleft() for _ in range(len(lane.pending))]
+        for captured in captures:
+            self._keep_probe(captured)
+        lane.room_bytes, lane.room = PENDING_BYTES, _REPETITIVE_ROOM
+        if self.problem:
+            lane.room = 0
+            return
+        idle = lane.calls == self._listed_calls
+        if now - self._listed > _LIST_EVERY * (10 if idle else 1):
+            self._list()
+        stored = sum(map(self._write, captures))
+        if stored:
+            self._select(self._entries)
+        if stored * 10 >= len(captures) or len(captures) < _REPETITIVE_ROOM:
+            lane.room = PENDING_CALLS
+        gap = reservoir.priority(time.time(), 1 / math.e) - self._threshold
+        lane.least_draw = 0.0 if self._wants_all() else math.exp(-math.exp(min(gap, 50)))
+        if now - self._counted > _COUNTS_EVERY:
+            self.write_counts()
+
+    def _keep_probe(self, captured: Capture) -> None:
+        if captured.result is None:
+            return
+        if kind := opaque(captured.result):
+            self.problem = f"the module returns a {kind}, which an engine cannot make"
+        elif not captured.outputs:
+            self.problem = "the module returns no tensor"
+        else:
+            captured.wait()
+            self._batched &= is_batched(t.shape for t in (*captured.inputs, *captured.outputs))
+            if captured.size * (len(self.lane.probes) + 1) > _PROBE_BYTES and self.lane.probes:
+                self.lane.probes.popleft()
+            self.lane.probes.append(captured)
+
+    def _list(self) -> None:
+        """Merge with what the other workers have stored."""
+        self._listed, self._listed_calls = time.monotonic(), self.lane.calls
+        self._store.put_signature(self.lane.signature)
+        entries = self._store.entries()
+        if len(entries) < len(self._entries) / 2:
+            self._seen_rows.clear()  # purged or lost: the same rows are welcome again
+        self._select(entries)
+
+    def _select(self, entries: list[Entry]) -> None:
+        settings = self._settings
+        self._entries, self._threshold = reservoir.select(
+            entries,
+            max_rows=settings.max_samples,
+            max_bytes=settings.max_sample_bytes,
+            oldest=time.time() - settings.max_sample_age,
+        )
+        if len(self._entries) < len(entries):
+            self._store.delete(set(entries) - set(self._entries))
+
+    def _write(self, captured: Capture) -> bool:
+        if captured.size > self._settings.max_sample_bytes:
+            self.problem = "one call is larger than servetune.max_sample_bytes; raise it"
+            return False
+        captured.wait()
+        inputs = [tensor.cpu() for tensor in captured.inputs]
+        arrays = [to_numpy(tensor) for tensor in inputs]
+        shapes = tuple(array.shape for array in arrays)
+        batched = self._batched and is_batched(shapes)
+        hashes = row_hashes(arrays, find_mask(self.lane.signature.names, arrays), batched)
+        new = set(hashes) - self._seen_rows.keys()
+        kind = shape_class(shapes)
+        if not hashes or (not new and any(e.shape_class == kind for e in reversed(self._entries))):
+            return False
+
+        if captured.result != self._result[0] and captured.result is not None:
+            self._result = (
+                captured.result,
+                origin_of(self._fingerprint, structure_id(captured.result)),
+            )
+        outputs = [tensor.cpu() for tensor in captured.outputs]
+        data = encode_sample(Sample(inputs, outputs, self._result[1] if outputs else ""))
+        name = digest(hashes, shapes, length=16)
+        rank = round(self._priority(captured), 3)
+        entry = Entry(name, kind, len(hashes), len(new), len(data), round(captured.time, 3), rank)
+        self._store.put_sample(entry, data)
+        self._entries.append(entry)
+        if len(self._seen_rows) > 2 * self._settings.max_samples:
+            self._seen_rows = dict.fromkeys(list(self._seen_rows)[-self._settings.max_samples :])
+        self._seen_rows.update(dict.fromkeys(new))
+        return True
+
+    def _priority(self, captured: Capture) -> float:
+        forced = math.isinf(captured.draw)
+        rank = reservoir.priority(captured.time, self._random.random() if forced else captured.draw)
+        if forced or self._fresh_since is not None:
+            return max(rank, self._threshold + self._random.expovariate(1.0))
+        return rank
+
+    def want_fresh(self, since: float) -> None:
+        """Record every call until there are enough rows from after `since`."""
+        self._fresh_since = since
+        self._seen_rows.clear()
+
+    def _wants_all(self) -> bool:
+        if self._fresh_since is not None:
+            settings = self._settings
+            fresh = [entry for entry in self._entries if entry.time >= self._fresh_since]
+            wanted = max(settings.min_samples, min(_FRESH_ROWS, settings.max_samples // 2))
+            full = sum(entry.size for entry in fresh) > 0.85 * settings.max_sample_bytes
+            if full or sum(entry.rows for entry in fresh) >= wanted:
+                self._fresh_since = None
+        return self._fresh_since is not None
+
+    def forget(self) -> None:
+        """After a purge: drop every copy that is still in memory."""
+        for held in (self.lane.pending, self.lane.probes, self.lane.shadows, self._seen_rows):
+            held.clear()
+        self._store.delete(self._entries)
+        self._entries, self._threshold = [], -math.inf
+
+    def write_counts(self) -> None:
+        lane = self.lane
+        self._counted = time.monotonic()
+        if lane.calls == self._counted_calls:
+            return
+        calls, counts = lane.calls, Counter(dict(lane.counts))
+        recent = self._last_window + (counts - self._window_counts)
+        if len(counts) > MAX_SHAPES:
+            for shapes, _ in counts.most_common()[MAX_SHAPES // 2 :]:
+                del lane.counts[shapes]
+                self._window_counts.pop(shapes, None)
+        total, latest = (tuple(c.most_common(MAX_SHAPES)) for c in (counts, recent))
+        self._store.put_counts(
+            self._worker, ShapeCounts(total=total, recent=latest, updated=time.time())
+        )
+        self._counted_calls = calls
+
+    def look_for_drift(self, built_for: Window | None) -> None:
+        """Compare each full window of calls with the traffic that the last build saw."""
+        lane = self.lane
+        calls = lane.calls - self._window_calls
+        if built_for and built_for.start > self._window_start:
+            self.drift = None
+            self._open_window()
+        elif calls >= self._settings.drift_window:
+            self._last_window = Counter(dict(lane.counts)) - self._window_counts
+            misses = Counter(dict(lane.fallbacks)) - self._window_fallbacks
+            window = Window(
+                calls=calls,
+                mix=class_shares(self._last_window),
+                misses={reason: count / calls for reason, count in misses.items()},
+            )
+            cause = drift(built_for, window) if built_for else None
+            if cause is None:
+                self.drift = None
+            elif self.drift is None:
+                self.drift = Drift(cause, self._window_start)
+                self.want_fresh(self._window_start)
+            self._open_window()
+
+    def _open_window(self) -> None:
+        self._window_start, self._window_calls = time.time(), self.lane.calls
+        self._window_counts = Counter(dict(self.lane.counts))
+        self._window_fallbacks = Counter(dict(self.lane.fallbacks))

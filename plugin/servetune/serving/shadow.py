@@ -1,0 +1,102 @@
+"""Shadow checks: a share of an engine's calls is replayed on the original, within a budget."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from servetune.accuracy.evidence import Evidence
+from servetune.accuracy.verdict import DECISIVE_ROWS, judge
+from servetune.errors import one_line
+from servetune.model.answers import answer, load_metric, rows_first
+from servetune.model.structure import structure_id
+from servetune.serving.lane import Capture, Lane, Live
+from servetune.settings import Settings
+from servetune.store.manifests import Ban
+
+_ERRORS = 5  # within a minute, to withdraw an engine
+_SAVED_UP = 10.0  # seconds' worth of budget that may be spent at once
+_SHORT_RUN = 100  # rows; so that months of good answers cannot hide a change for the worse
+
+
+class _Case:
+    """The evidence on one adopted route: over a long run of rows, and over a short one."""
+
+    def __init__(self, lane: Lane, live: Live) -> None:
+        self.live = live
+        self.runs = {2 * DECISIVE_ROWS: Evidence(), _SHORT_RUN: Evidence()}
+        self.errors = time.monotonic(), lane.engine_errors
+
+
+class Shadow:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._metric = load_metric(settings.gate)
+        self._cases: dict[str, _Case] = {}
+        self._credit, self._credited = 0.0, time.monotonic()
+        self.rows = 0
+        self.figures: dict[str, float] = {}
+
+    def step(self, lanes: Sequence[Lane]) -> Ban | None:
+        """Replay what the budget allows. Returns the ban that an engine has earned, if any."""
+        budget, now = self._settings.shadow_budget, time.monotonic()
+        self._credit = min(self._credit + (now - self._credited) * budget, _SAVED_UP * budget)
+        self._credited = now
+        for lane in lanes:
+            live = lane.live
+            if live is None:
+                self._cases.pop(lane.id, None)
+                lane.shadows.clear()
+                continue
+            case = self._cases.get(lane.id)
+            if case is None or case.live is not live:
+                case = self._cases[lane.id] = _Case(lane, live)
+            reason = self._erring(lane, case)
+            while lane.shadows and self._credit > 0 and not reason:
+                answered_by, captured = lane.shadows.popleft()
+                if answered_by is live:
+                    started = time.monotonic()
+                    reason = self._check(lane, case, captured)
+                    self._credit -= time.monotonic() - started
+            lane.shadow_share = self._settings.shadow_share if self._credit > 0 else 0.0
+            if reason:
+                return Ban(
+                    engine=live.engine,
+                    kind="withdrawn",
+                    reason=reason,
+                    time=time.time(),
+                    artifacts=(live.loaded.route.artifact.id,),
+                )
+        return None
+
+    def _erring(self, lane: Lane, case: _Case) -> str | None:
+        since, before = case.errors
+        errors = lane.engine_errors
+        if errors - before >= _ERRORS:
+            return f"it raised {errors - before} errors within a minute."
+        if time.monotonic() - since > 60:
+            case.errors = time.monotonic(), errors
+        return None
+
+    def _check(self, lane: Lane, case: _Case, captured: Capture) -> str | None:
+        expected = case.live.loaded.route.outputs
+        captured.wait()
+        try:
+            result, outputs = lane.replay(captured.inputs)
+        except (IndexError, ValueError, AssertionError) as error:
+            return f"it answered a call that the original rejects ({one_line(error)})."
+        if structure_id(result) != expected.structure:
+            return "the original's result has another structure than the engine's."
+        original = answer(captured.inputs, outputs, expected.batched, expected.mask)
+        candidate = rows_first(captured.outputs, expected.batched)
+        self.rows += len(candidate[0])
+        for length, evidence in case.runs.items():
+            evidence.add(expected.rules, original, candidate, metric=self._metric)
+            verdict = judge(evidence, self._settings.gate, serving=True)
+            if verdict.outcome == "refuse":
+                return f"shadow checks found that {verdict.reason}."
+            if length > _SHORT_RUN:
+                self.figures = verdict.figures
+            if evidence.rows >= length:
+                case.runs[length] = Evidence()
+        return None

@@ -1,0 +1,322 @@
+"""One worker's tuning: its interceptors, and the two background loops behind them."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from servetune import policy
+from servetune.data import digest
+from servetune.errors import one_line
+from servetune.host import Process
+from servetune.model import identity
+from servetune.model.discovery import device_of, find_modules, weights
+from servetune.serving.adopter import Adopter
+from servetune.serving.faults import log
+from servetune.serving.interceptor import Interceptor, Switchboard
+from servetune.serving.lane import Lane
+from servetune.serving.launcher import Launcher
+from servetune.serving.recorder import Recorder
+from servetune.serving.shadow import Shadow
+from servetune.settings import Settings, parse_settings
+from servetune.store.collect import collect
+from servetune.store.manifests import Ban, Current
+from servetune.store.records import Heartbeat
+from servetune.store.store import Store
+from servetune.store.target import TargetStore
+
+_KEEP_EVERY = 0.5
+_FOLLOW_EVERY = 0.1
+_BEAT_EVERY = 10.0  # when nothing has changed
+_INSPECT_EVERY = 5.0
+_COLLECT_EVERY = 120.0
+
+
+class Deployment(NamedTuple):
+    """How the server runs the model."""
+
+    name: str
+    version: str
+    model_dir: Path
+    gpu_id: int | None = None
+    batch_size: int | None = None
+
+
+class _Target(NamedTuple):
+    id: str
+    store: TargetStore
+    fingerprint: str
+    weights: str
+    hardware: str
+    adopter: Adopter
+    shadow: Shadow
+
+
+class Tuner:
+    """Making one only intercepts the modules. All slow work is in `keep` and `follow`.
+
+    `start` runs each of the two in a thread; tests may step them by hand instead.
+    """
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        roots: Iterable[object],
+        section: object,
+        home: Path | None = None,
+    ) -> None:
+        self.deployment = deployment
+        self.model = Store(home).model(deployment.name)
+        self.board = Switchboard()
+        self.settings = Settings()
+        self.interceptors: list[Interceptor] = []
+        self.launcher = Launcher()
+        self.target: _Target | None = None
+        self.on_beat: Callable[[Heartbeat], None] | None = None
+        self.heartbeat = Heartbeat(
+            id=uuid.uuid4().hex[:12],
+            process=Process.current(),
+            started=time.time(),
+            seen=0.0,
+            version=deployment.version,
+        )
+        self._threads = torch.get_num_threads()
+        self._recorders: dict[Lane, Recorder] = {}
+        self._current: Current | None = None
+        self._own_ban: Ban | None = None
+        self._purges: int | None = None
+        self._latest_ban = 0.0
+        self._why = "Starting."
+        self._due: dict[str, float] = {}
+        try:
+            self.settings = parse_settings(section)
+            modules = find_modules(roots, self.settings.modules)
+            self._device = device_of(modules.values())
+            self.interceptors = [
+                Interceptor(path, module, self._device, self.board)
+                for path, module in modules.items()
+            ]
+            for interceptor in self.interceptors:
+                interceptor.install()
+        except Exception as error:  # noqa: BLE001 - tuning never fails a request
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        self.board.faults.counts["starting"] += 1
+        self.board.off = one_line(error)
+        log.error("servetune: %s is served untuned: %s", self.deployment.name, self.board.off)
+
+    def start(self) -> None:
+        for step, pause in ((self.keep, _KEEP_EVERY), (self.follow, _FOLLOW_EVERY)):
+            name = f"servetune-{step.__name__}"
+            threading.Thread(target=self._loop, args=(step, pause), name=name, daemon=True).start()
+
+    def _loop(self, step: Callable[[], None], pause: float) -> None:
+        while True:
+            with self.board.faults.border("the background loop"):
+                step()
+            time.sleep(pause)
+
+    @property
+    def lanes(self) -> list[Lane]:
+        """The busiest first."""
+        lanes = [lane for i in self.interceptors for lane in list(i.lanes.values())]
+        return sorted(lanes, key=lambda lane: -lane.calls)
+
+    def _every(self, seconds: float, what: str) -> bool:
+        due = time.monotonic() >= self._due.get(what, 0.0)
+        if due:
+            self._due[what] = time.monotonic() + seconds
+        return due
+
+    def _identify(self) -> _Target:
+        hardware = identity.hardware_of(self._device)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        modules = {i.path: i.module for i in self.interceptors}
+        values = identity.weights_digest(modules)
+        code = identity.code_digest(modules, self.deployment.model_dir)
+        attributes = [sorted(i.watch.attributes.items()) for i in self.interceptors]
+        fingerprint = digest(values, code, attributes)
+        name = digest(fingerprint, hardware.description, self.settings.gated_under())
+        store = self.model.target(name)
+        adopter = Adopter(self.model, store, self._device, self.settings, self._threads)
+        shadow = Shadow(self.settings)
+        return _Target(name, store, fingerprint, values, hardware.description, adopter, shadow)
+
+    def keep(self) -> None:
+        """Record, start a builder if one is due, tidy up, and report."""
+        border = self.board.faults.border
+        if self.target is None and not self.board.off:
+            try:
+                self.target = self._identify()
+            except Exception as error:  # noqa: BLE001 - tuning never fails a request
+                self._give_up(error)
+        if target := self.target:
+            with border("storing samples"):
+                self._record(target)
+            with border("planning a build"):
+                self._plan(target)
+            if self._every(_INSPECT_EVERY, "inspect"):
+                with border("watching the module"):
+                    for interceptor in self.interceptors:
+                        interceptor.watch.inspect()
+            if self._every(_COLLECT_EVERY, "collect"):
+                with border("collecting old files"):
+                    collect(self.model, self.settings)
+        with border("writing the status"):
+            self._beat()
+
+    def _record(self, target: _Target) -> None:
+        for lane in self.lanes:
+            if lane not in self._recorders:
+                traffic = self.model.traffic(lane.id)
+                self._recorders[lane] = Recorder(
+                    lane, traffic, self.settings, self.heartbeat.id, target.fingerprint
+                )
+        current = self._current or Current()
+        purged = self._purges is not None and current.purges != self._purges
+        withdrawn = max((b.time for b in current.bans if b.kind == "withdrawn"), default=0.0)
+        attempts = target.store.ledger().attempts
+        for lane, recorder in self._recorders.items():
+            attempt = attempts.get(lane.id)
+            if purged:
+                recorder.forget()
+            if attempt and withdrawn > max(attempt.time, self._latest_ban):
+                recorder.want_fresh(withdrawn)
+            recorder.look_for_drift(attempt.traffic if attempt else None)
+            recorder.step()
+        self._latest_ban = withdrawn
+        self._purges = current.purges if self._current else self._purges or 0
+
+    def _plan(self, target: _Target) -> None:
+        if self.launcher.busy():
+            self._why = self.launcher.problem or "A builder is at work."
+            return
+        lanes = [lane for lane in self.lanes if lane in self._recorders]
+        changed = {i.path for i in self.interceptors if i.watch.lasting}
+        recorders = [self._recorders[n] for n in lanes if n.signature.module not in changed]
+        traffic = [recorder.traffic() for recorder in recorders if not recorder.problem]
+        current, ledger = target.store.current() or Current(), target.store.ledger()
+        if current.rebuilds > ledger.rebuilds and not lanes:
+            # An operator need not wait for this worker to see traffic of its own.
+            stored = self.model.signatures()
+            traffic = [policy.Traffic(key, self.model.traffic(key).entries()) for key in stored]
+        snapshot = policy.Snapshot(time.time(), traffic, current, ledger)
+        decision = policy.decide(snapshot, self.settings)
+        if isinstance(decision, policy.Wait):
+            self._why = decision.why
+        elif target.store.builder() is None:
+            for recorder in recorders:
+                recorder.write_counts()
+            job = policy.Job(
+                order=decision,
+                home=str(self.model.store.home),
+                model=self.deployment.name,
+                target=target.id,
+                fingerprint=target.fingerprint,
+                weights=target.weights,
+                weight_bytes=sum(t.nbytes for i in self.interceptors for t in weights(i.module)),
+                device=str(self._device),
+                settings=self.settings,
+                threads=self._threads,
+                busiest=tuple(lane.id for lane in lanes),
+                model_dir=str(self.deployment.model_dir),
+                gpu_id=self.deployment.gpu_id,
+                batch_size=self.deployment.batch_size,
+                python_path=tuple(sys.path),
+                parent=os.getpid(),
+            )
+            self.launcher.start(job, self.model.log_file(target.id))
+            self._why = "A builder is at work."
+            log.info("servetune: building for %s: %s", self.deployment.name, decision.trigger)
+
+    def follow(self) -> None:
+        """Adopt what `current` names, and check the engine that serves."""
+        target, border = self.target, self.board.faults.border
+        if target is None:
+            return
+        with border("reading the store"):
+            self.model.store.documents.check()
+            if self._own_ban:
+                target.store.ban(self._own_ban)
+                self._own_ban = None
+            # A missing or unreadable `current` changes nothing.
+            self._current = target.store.current() or self._current
+        lanes = self.lanes
+        with (
+            torch.no_grad(),
+            torch.cuda.device(self._device if self._device.type == "cuda" else -1),
+        ):
+            if self._current and not self._own_ban:
+                with border("adopting an engine"):
+                    target.adopter.follow(self._current, lanes)
+            with border("capturing a graph"):
+                target.adopter.maintain()
+            with border("a shadow check"):
+                steady = {i.path for i in self.interceptors if i.watch.check() is None}
+                ban = target.shadow.step([n for n in lanes if n.signature.module in steady])
+                if ban:
+                    log.warning("servetune: engine %s is withdrawn: %s", ban.engine, ban.reason)
+                    self._own_ban = ban
+                    target.adopter.drop(lanes)
+
+    def _problem(self, lanes: list[Lane], passed: Counter[str]) -> str | None:
+        if self.board.off:
+            return self.board.off
+        if self.target and self.target.adopter.problem:
+            return self.target.adopter.problem
+        for activity in ("reading the store", "storing samples", "planning a build"):
+            if fault := self.board.faults.latest.get(activity):
+                return f"{activity.capitalize()} failed: {fault}"
+        blocked = passed.copy()
+        for lane in lanes:
+            if (recorder := self._recorders.get(lane)) and recorder.problem:
+                blocked[recorder.problem] += lane.calls
+        lasting = [i.watch.lasting for i in self.interceptors]
+        if lasting and all(lasting):
+            return f"Not tuned: {lasting[0]}."
+        if blocked.total() > (passed.total() + sum(lane.calls for lane in lanes)) / 2:
+            return f"Not tuned: {blocked.most_common(1)[0][0]}."
+        return None
+
+    def _beat(self) -> None:
+        lanes, target = self.lanes, self.target
+        passed = sum((Counter(dict(i.passed)) for i in self.interceptors), Counter())
+        beat = self.heartbeat.but(
+            mode=self.settings.mode,
+            problem=self._problem(lanes, passed),
+            why=self._why,
+            purges=self._purges or 0,
+            rows=sum(recorder.traffic().rows() for recorder in self._recorders.values()),
+            calls=passed.total() + sum(lane.calls for lane in lanes),
+            engine_calls=sum(lane.engine_calls for lane in lanes),
+            fallbacks=dict(sum((Counter(dict(lane.fallbacks)) for lane in lanes), passed)),
+            faults=dict(self.board.faults.counts),
+        )
+        if target:
+            beat = beat.but(
+                target=target.id,
+                hardware=target.hardware,
+                engine=target.adopter.engine and target.adopter.engine.id,
+                reloads=target.adopter.reloads,
+                shadow_rows=target.shadow.rows,
+                shadow_figures=target.shadow.figures,
+            )
+        changed = beat != self.heartbeat
+        self.heartbeat = beat.but(seen=time.time())
+        try:
+            if changed or self._every(_BEAT_EVERY, "beat"):
+                self.model.beat(self.heartbeat)
+        finally:
+            if self.on_beat:
+                self.on_beat(self.heartbeat)

@@ -1,0 +1,151 @@
+"""What builders and workers write down about their own work."""
+
+from __future__ import annotations
+
+import time
+from typing import Literal
+
+from servetune.accuracy.evidence import Evidence
+from servetune.data import Data
+from servetune.host import Process
+from servetune.store.manifests import Artifact, Route
+from servetune.traffic.drift import Window
+from servetune.traffic.envelope import Envelope
+from servetune.traffic.layout import Dims, Layout
+
+_BUILDS = 20
+_EVENTS = 200
+_SILENCE = 60  # seconds after which a process that cannot be seen counts as gone
+
+BuildOutcome = Literal["published", "kept", "undecided", "refused", "failed", "skipped"]
+
+
+class CandidateReport(Data):
+    signature: str
+    module: str
+    label: str
+    precision: str
+    verdict: Literal["pass", "refuse", "undecided", "failed", "skipped"]
+    reason: str
+    speedup: float | None = None
+    """Over the original."""
+    latency_ms: float | None = None
+    rows: int = 0
+    figures: dict[str, float] = {}
+    published: bool = False
+
+
+class Build(Data):
+    trigger: str
+    started: float
+    finished: float = 0.0
+    outcome: BuildOutcome = "failed"
+    reason: str = ""
+    candidates: tuple[CandidateReport, ...] = ()
+
+
+class Event(Data):
+    time: float
+    what: str
+
+
+class Export(Data):
+    """A signature's ONNX graph, and the calls for which it is right."""
+
+    artifact: Artifact
+    asked: Layout
+    """The axes that were meant to vary; the envelope has those that do."""
+    envelope: Envelope
+    bounds: dict[str, tuple[int, int]]
+    outputs: tuple[Dims, ...]
+
+
+class Pending(Data):
+    """An undecided candidate, to be judged again on fresh rows."""
+
+    route: Route
+    evidence: Evidence
+    judged: tuple[int, ...]
+    """The hashes of the rows that the evidence holds."""
+
+
+class Attempt(Data):
+    """The latest try at tuning one signature."""
+
+    time: float = 0.0
+    outcome: BuildOutcome = "failed"
+    reason: str = ""
+    final: bool = False
+    """Another try would end the same way."""
+    setbacks: int = 0
+    """Tries in a row that ended with nothing lasting."""
+    traffic: Window = Window()
+    export: Export | None = None
+    pending: tuple[Pending, ...] = ()
+    judged: float = 0.0
+    """When the pending candidates last saw new samples."""
+
+
+class Ledger(Data):
+    """The builds of one fingerprint on one kind of hardware."""
+
+    runs: int = 0
+    """Builders that have started. An order made before the latest one is out of date."""
+    running: Build | None = None
+    """Still set, with no lease held, if the builder was killed."""
+    builds: tuple[Build, ...] = ()
+    attempts: dict[str, Attempt] = {}
+    rebuilds: int = 0
+    """The operator's requests that have been taken up."""
+    events: tuple[Event, ...] = ()
+
+    def finishing(self, build: Build) -> Ledger:
+        return self.but(running=None, builds=(*self.builds, build)[-_BUILDS:])
+
+    def noting(self, what: str) -> Ledger:
+        return self.but(events=(*self.events, Event(time=time.time(), what=what))[-_EVENTS:])
+
+
+class Presence(Data):
+    """A document that a process renews while it lives."""
+
+    process: Process
+    seen: float
+
+    def alive(self) -> bool:
+        alive = self.process.alive()
+        return time.time() - self.seen < _SILENCE if alive is None else alive
+
+
+class Lease(Presence):
+    token: str
+    trigger: str
+    stage: str = "starting"
+    released: bool = False
+
+    def alive(self) -> bool:
+        return not self.released and super().alive()
+
+
+class Heartbeat(Presence):
+    """What one worker serves, and why."""
+
+    id: str
+    started: float
+    version: str
+    target: str | None = None
+    hardware: str = ""
+    mode: str = "auto"
+    engine: str | None = None
+    reloads: int = 0
+    purges: int = 0
+    problem: str | None = None
+    """Why this worker is not tuned, if waiting will not help."""
+    why: str = "Starting."
+    rows: int = 0
+    calls: int = 0
+    engine_calls: int = 0
+    fallbacks: dict[str, int] = {}
+    faults: dict[str, int] = {}
+    shadow_rows: int = 0
+    shadow_figures: dict[str, float] = {}

@@ -1,0 +1,135 @@
+"""The status document: what serves, and why, as read from the store."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from servetune.errors import Damaged
+from servetune.store.manifests import Current, Engine
+from servetune.store.records import Heartbeat, Lease, Ledger
+from servetune.store.target import TargetStore
+
+
+def describe_workers(
+    model: str, heartbeats: Sequence[Heartbeat], target: TargetStore | None
+) -> dict[str, Any]:
+    """The status of one version. The last heartbeat speaks for the others."""
+    lead = heartbeats[-1]
+    workers = [worker for worker in heartbeats if worker.alive()]
+    current, ledger, lease, damage = Current(), Ledger(), None, None
+    if target:
+        ledger, lease = target.ledger(), target.builder()
+        try:
+            current = target.current() or current
+        except Damaged as error:
+            damage = f"{error} Workers keep what they have; 'servetune rebuild' starts afresh."
+    wanted = current.serving(lead.mode)
+    adopted = [worker.engine for worker in workers if worker.engine]
+    engine = wanted
+    if workers and (wanted is None or wanted.id not in adopted):
+        engine = current.engine(adopted[-1]) if adopted else None
+    state, why = _state(workers, engine, current, ledger, lease, lead.mode)
+    calls = sum(worker.calls for worker in workers)
+    builds = [*ledger.builds]
+    if ledger.running and lease is None:
+        builds.append(ledger.running)
+    return {
+        "model": model,
+        "version": lead.version,
+        "state": state,
+        "why": damage or why,
+        "engine": engine and _engine(engine),
+        "builder": lease and _builder(lease, ledger),
+        "workers": [_worker(worker) for worker in workers],
+        "builds": [build.model_dump(mode="json") for build in builds],
+        "hardware": lead.hardware,
+        "mode": lead.mode,
+        "pin": current.pin,
+        "rows": max((worker.rows for worker in workers), default=lead.rows),
+        "calls": calls,
+        "engine_share": round(sum(w.engine_calls for w in workers) / calls, 4) if calls else 0.0,
+        "fallbacks": dict(sum((Counter(worker.fallbacks) for worker in workers), Counter())),
+        "engines": [
+            _engine(e) | {"banned": current.banned(e.id), "published": e.id == current.published}
+            for e in current.engines
+        ],
+        "events": [event.model_dump(mode="json") for event in ledger.events],
+    }
+
+
+def _state(
+    workers: Sequence[Heartbeat],
+    engine: Engine | None,
+    current: Current,
+    ledger: Ledger,
+    lease: Lease | None,
+    mode: str,
+) -> tuple[str, str]:
+    if not workers:
+        return "stopped", "No worker is running."
+    busiest = max(workers, key=lambda worker: worker.calls)
+    problem = next((worker.problem for worker in workers if worker.problem), None)
+    building = lease and f"Building ({lease.trigger}): {lease.stage}."
+    wanted = current.serving(mode)
+    if engine and not (problem or "").startswith("Not tuned"):
+        route = engine.routes[0]
+        serves = f"Engine {engine.id} ({route.label}) serves, {route.speedup:.1f} times as fast"
+        return "tuned", f"{serves} as the original. {problem or building or busiest.why}".strip()
+    if problem:
+        return "untuned", problem
+    if building:
+        return "building", building
+    if wanted:
+        return "building", f"Engine {wanted.id} is being loaded and checked."
+    if mode == "observe" and current.published and not current.pin:
+        return "untuned", f"Observing: engine {current.published} serves once you pin it."
+    if ledger.running:
+        return "building", f"The last builder was killed. {busiest.why}"
+    tried = [attempt for attempt in ledger.attempts.values() if not attempt.pending]
+    return "untuned" if tried or current.pin else "recording", busiest.why
+
+
+def _engine(engine: Engine) -> dict[str, Any]:
+    routes = [
+        {
+            "signature": route.signature.id,
+            "call": str(route.signature),
+            "label": route.label,
+            "backend": route.backend,
+            "precision": route.precision,
+            "speedup": round(route.speedup, 2),
+            "original_ms": round(route.original_ms, 3),
+            "engine_ms": round(route.engine_ms, 3),
+            "rows": route.rows,
+            "figures": route.figures,
+            "outputs": {rule.name: rule.kind for rule in route.outputs.rules},
+            "profiles": [profile.to_dict() for profile in route.envelope.profiles],
+        }
+        for route in engine.routes
+    ]
+    shared = ("label", "backend", "precision", "speedup", "original_ms", "engine_ms", "figures")
+    summary = {key: routes[0][key] for key in shared}
+    return {"id": engine.id, **summary, "time": engine.published, "routes": routes}
+
+
+def _builder(lease: Lease, ledger: Ledger) -> dict[str, Any]:
+    candidates = ledger.running.candidates if ledger.running else ()
+    return {
+        "pid": lease.process.pid,
+        "host": lease.process.host,
+        "trigger": lease.trigger,
+        "stage": lease.stage,
+        "candidates": [candidate.model_dump(mode="json") for candidate in candidates],
+    }
+
+
+def _worker(worker: Heartbeat) -> dict[str, Any]:
+    shown = {"id", "problem", "calls", "engine_calls", "fallbacks", "faults"}
+    return {
+        "pid": worker.process.pid,
+        "host": worker.process.host,
+        "engine": worker.engine or "original",
+        **worker.model_dump(include=shown | {"shadow_rows", "shadow_figures"}),
+    }

@@ -1,0 +1,105 @@
+"""The engines of one target: a fingerprint, on one kind of hardware, under one gate."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+from servetune.data import digest
+from servetune.errors import Conflict, Damaged
+from servetune.store.documents import Documents, Register
+from servetune.store.manifests import Artifact, Ban, Current
+from servetune.store.records import Lease, Ledger
+
+
+class TargetStore:
+    def __init__(self, documents: Documents, prefix: str) -> None:
+        self.documents, self.prefix = documents, prefix
+        self._current = Register(documents, f"{prefix}/current.json", Current)
+        self._ledger = Register(documents, f"{prefix}/ledger.json", Ledger)
+        self._lease = Register(documents, f"{prefix}/lease.json", Lease)
+
+    def current(self) -> Current | None:
+        """None if nothing was ever decided. Raises Damaged."""
+        return self._current.read()
+
+    def change(self, change: Callable[[Current], Current], *, repair: bool = False) -> Current:
+        """Write the next version of `current`."""
+
+        def numbered(before: Current | None) -> Current:
+            before = before or Current()
+            after = change(before)
+            return before if after == before else after.but(number=before.number + 1)
+
+        return self._current.update(numbered, repair=repair)
+
+    def ban(self, ban: Ban) -> None:
+        """Take an engine out of service on every worker."""
+        self.change(lambda current: current.banning(ban))
+        self.note(f"Engine {ban.engine} is out of service: {ban.reason}")
+
+    def ledger(self) -> Ledger:
+        try:
+            return self._ledger.read() or Ledger()
+        except Damaged:
+            return Ledger()
+
+    def record(self, change: Callable[[Ledger], Ledger]) -> Ledger:
+        return self._ledger.update(lambda ledger: change(ledger or Ledger()), repair=True)
+
+    def note(self, what: str) -> None:
+        self.record(lambda ledger: ledger.noting(what))
+
+    def builder(self) -> Lease | None:
+        """The lease, if a living builder holds it."""
+        try:
+            lease = self._lease.read()
+        except Damaged:
+            return None
+        return lease if lease and lease.alive() else None
+
+    def hold(self, lease: Lease) -> None:
+        """Take, renew or release the lease. Raises Conflict if another builder has it."""
+
+        def take(held: Lease | None) -> Lease:
+            if held and held.token != lease.token and held.alive():
+                raise Conflict(f"Builder {held.process.pid} on {held.process.host} is at work.")
+            return lease
+
+        self._lease.update(take, repair=True)
+
+    def put_artifact(self, folder: Path, artifact: Artifact | None = None) -> Artifact:
+        artifact = artifact or describe_artifact(folder)
+        blobs = self.documents.writable()
+        for name in artifact.files:
+            blobs.upload(f"{self.prefix}/files/{artifact.id}/{name}", folder / name)
+        return artifact
+
+    def fetch(self, artifact: Artifact) -> Path:
+        """The artifact's folder on this machine, verified. Raises Damaged."""
+        folder = self.documents.blobs.local(f"{self.prefix}/files/{artifact.id}")
+        for name, checksum in artifact.files.items():
+            if not (folder / name).is_file() or _sha256(folder / name) != checksum:
+                raise Damaged(f"The stored file {name} of {artifact.id} is missing or damaged.")
+        return folder
+
+    def artifacts(self) -> list[str]:
+        return self.documents.blobs.list(f"{self.prefix}/files")
+
+    def delete_artifact(self, artifact: str) -> None:
+        self.documents.writable().delete(f"{self.prefix}/files/{artifact}")
+
+
+def describe_artifact(folder: Path) -> Artifact:
+    paths = sorted(path for path in folder.iterdir() if path.is_file())
+    files = {path.name: _sha256(path) for path in paths}
+    return Artifact(id=digest(files), files=files, size=sum(p.stat().st_size for p in paths))
+
+
+def _sha256(path: Path) -> str:
+    hasher = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(2**22):
+            hasher.update(chunk)
+    return hasher.hexdigest()

@@ -1,0 +1,35 @@
+"""The calls that an engine takes: its profiles and its guards."""
+
+from __future__ import annotations
+
+from servetune.data import Data
+from servetune.traffic.conditions import holds
+from servetune.traffic.layout import Box, Layout, Shapes, Sizes
+from servetune.traffic.profile import Profile
+
+
+class Envelope(Data):
+    layout: Layout
+    boxes: tuple[Box, ...]
+    """The profiles. The last is the wide one, and holds all the others."""
+    conditions: tuple[str, ...] = ()
+    """What the export assumed of the axes' sizes."""
+    limits: tuple[tuple[float, float], ...] = ()
+    """The lowest and highest value allowed in each input."""
+
+    @property
+    def profiles(self) -> list[Profile]:
+        return [self.layout.profile(box) for box in self.boxes]
+
+    def admits(self, shapes: Shapes) -> bool:
+        sizes = self.layout.sizes(shapes)
+        if sizes is None:
+            return False
+        wide = self.boxes[-1]
+        inside = all(a <= s <= b for a, s, b in zip(wide.min, sizes, wide.max, strict=True))
+        return inside and self.meets_conditions(sizes)
+
+    def meets_conditions(self, sizes: Sizes) -> bool:
+        # torch.export reasons about sizes from 2 up. Size 1 is in a profile only if it was tried.
+        named = {axis: max(2, size) for axis, size in zip(self.layout.axes, sizes, strict=True)}
+        return all(holds(condition, named) for condition in self.conditions)

@@ -1,0 +1,158 @@
+"""The builder process: reads a job on standard input, and leaves all its results in the store."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+from servetune.errors import Conflict, ServeTuneError, Untunable, one_line
+from servetune.host import free_memory
+from servetune.policy import MOST_FAILURES, Job, Task
+from servetune.store.store import ModelStore, Store
+from servetune.tuning.journal import Journal
+from servetune.tuning.process import enforce, settle
+
+if TYPE_CHECKING:
+    from torch import nn
+
+log = logging.getLogger("servetune")
+
+
+def main() -> None:
+    job = Job.model_validate_json(sys.stdin.buffer.read())
+    settle(job.parent)
+    model = Store(Path(job.home)).model(job.model)
+    try:
+        journal = Journal(job, model.target(job.target))
+    except Conflict as conflict:
+        log.info("%s", conflict)
+        return
+    work = model.work_folder(job.target)
+
+    def stop(reason: str) -> None:
+        advice = "Raise that setting, then run 'servetune rebuild'."
+        journal.abandon("failed", f"The build was stopped: {reason}. {advice}", final=True)
+        journal.close()
+
+    journal.stage("waiting for another model's builder")
+    with FileLock(model.store.scratch("devices") / f"{job.device.replace(':', '')}.lock"):
+        memory = job.settings.build_memory or int(0.8 * free_memory())
+        enforce(job.settings.build_timeout, memory, stop)
+        try:
+            _concluding(journal, None, lambda: _build(job, model, journal, work))
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+    journal.close()
+
+
+def _concluding(journal: Journal, signature: str | None, work: Callable[[], None]) -> None:
+    """Whatever goes wrong ends as a sentence in the ledger."""
+    from servetune.model.memory import TooLittleMemory
+
+    try:
+        work()
+    except Conflict:
+        raise
+    except Untunable as error:
+        log.exception("The module cannot be tuned.")
+        journal.abandon("refused", one_line(error), True, signature)
+    except TooLittleMemory as error:
+        journal.abandon("skipped", f"The build was skipped: {error}", False, signature)
+    except Exception as error:
+        log.exception("The build failed.")
+        setbacks = max(attempt.setbacks for attempt in journal.earlier.values()) + 1
+        passing = isinstance(error, OSError | ServeTuneError) or "memory" in str(error).lower()
+        final = setbacks >= MOST_FAILURES and not passing
+        journal.abandon("failed", f"The build failed: {one_line(error)}", final, signature)
+
+
+def _build(job: Job, model: ModelStore, journal: Journal, work: Path) -> None:
+    journal.stage("loading the model")
+    shutil.rmtree(work, ignore_errors=True)
+    run_tasks(_load(job, work / "model"), model, journal, work)
+
+
+def run_tasks(
+    modules: dict[str, nn.Module], model: ModelStore, journal: Journal, work: Path
+) -> None:
+    """Carry out the order on modules that are loaded. One task's failure does not end the others."""
+    for task in journal.job.order.tasks:
+        folder = work / task.signature
+        folder.mkdir(parents=True)
+        _concluding(journal, task.signature, partial(_tune, task, modules, model, journal, folder))
+        shutil.rmtree(folder)
+
+
+def _load(job: Job, folder: Path) -> dict[str, nn.Module]:
+    """Run the user's `initialize` again, in a copy of the model's folder."""
+    import torch
+
+    from servetune.model.discovery import find_modules
+    from servetune.model.identity import weights_digest
+    from servetune.model.memory import require_memory
+    from servetune.model.user_handler import fresh_context, start_handler
+
+    require_memory(torch.device("cpu"), 6 * job.weight_bytes + 2**29, "it")
+    device = torch.device(job.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        require_memory(device, 4 * job.weight_bytes + 2**30, "it")
+
+    source = Path(job.model_dir)
+    # An archive's own virtual environment is used where it lies.
+    shutil.copytree(
+        source,
+        folder,
+        ignore=lambda at, _: ["venv"] if Path(at) == source else [],
+        ignore_dangling_symlinks=True,
+    )
+    own = [
+        str(folder) if Path(p).resolve() == source.resolve() else p for p in job.python_path if p
+    ]
+    sys.path[:] = dict.fromkeys([*own, str(folder), *sys.path[1:]])
+    os.chdir(folder)
+    context = fresh_context(job.model, folder, job.gpu_id, job.batch_size)
+    handler = start_handler(job.settings.handler, context)
+    modules = find_modules(handler.roots, job.settings.modules)
+    if weights_digest(modules) != job.weights:
+        raise Untunable(
+            "A fresh initialize gives other weights than the worker has, so an engine built from "
+            "it would be wrong. Load every weight in initialize, and change none afterwards."
+        )
+    torch.set_num_threads(job.build_threads)
+    return modules
+
+
+def _tune(
+    task: Task, modules: dict[str, nn.Module], model: ModelStore, journal: Journal, work: Path
+) -> None:
+    import torch
+
+    from servetune.tuning.original import Original
+    from servetune.tuning.pipeline import Pipeline, judge_again
+    from servetune.tuning.study import Study
+
+    job, traffic = journal.job, model.traffic(task.signature)
+    signature = traffic.signature()
+    if signature is None or signature.module not in modules:
+        raise ServeTuneError("its samples are gone. Recording goes on.")
+    journal.stage("studying the samples")
+    original = Original(modules[signature.module], signature, torch.device(job.device))
+    study = Study(original, traffic, task, job.fingerprint, job.settings)
+    attempt = (
+        judge_again(study, journal) if journal.judging else Pipeline(study, journal, work).run()
+    )
+    journal.conclude(task.signature, attempt)
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # a handler's own threads must not keep the builder alive

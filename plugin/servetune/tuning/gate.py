@@ -1,0 +1,126 @@
+"""Running a candidate against the original: on held-out rows, and at its profiles' corners."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from servetune.accuracy.compare import distances
+from servetune.accuracy.evidence import Evidence
+from servetune.accuracy.rules import Answer
+from servetune.accuracy.verdict import DECISIVE_ROWS, Verdict, judge
+from servetune.backends.runner import Declined
+from servetune.model.answers import load_metric, rows_first
+from servetune.model.route import LoadedRoute
+from servetune.settings import GateSettings
+from servetune.traffic.drift import NOT_FINITE
+from servetune.traffic.layout import Sizes
+from servetune.traffic.rows import is_held_out
+from servetune.tuning.reach import Reach
+from servetune.tuning.study import Study
+
+QUICK_ROWS = 256
+
+_MOST_ROWS = 2 * DECISIVE_ROWS
+_LOOK_EVERY = 64
+_CORNER_ROWS = 3
+
+
+@dataclass
+class Exam:
+    """What a candidate has been tested on so far."""
+
+    evidence: Evidence = field(default_factory=Evidence)
+    judged: set[int] = field(default_factory=set)
+
+    def tolerance(self) -> float:
+        """How far a few calls may be off before that means a fault, and not rounding."""
+        tallies = self.evidence.tallies.values()
+        usual = [t.mean for by in tallies for k, t in by.items() if k in ("distance", "unequal")]
+        return min(0.75, max(0.1, 10 * max(usual, default=0.0)))
+
+
+class Gate:
+    def __init__(self, study: Study, settings: GateSettings) -> None:
+        self._study, self._settings = study, settings
+        self._metric = load_metric(settings)
+        self._corners: dict[Sizes, list[tuple[Sequence[Tensor], Answer]]] = {}
+
+    def examine(self, route: LoadedRoute, exam: Exam, enough: int = _MOST_ROWS) -> Verdict:
+        """Add held-out rows that the exam has not seen, until it is refused or they run out.
+
+        A pass ends it too, from `enough` rows on, or where the original would have to be run.
+        """
+        study, evidence = self._study, exam.evidence
+        verdict, looked = judge(evidence, self._settings), evidence.rows
+        for call in sorted(study.calls, key=lambda call: not call.outputs):
+            settled = evidence.rows >= (enough if call.outputs else min(enough, 2 * QUICK_ROWS))
+            if verdict.outcome == "refuse" or (verdict.outcome == "pass" and settled):
+                break
+            if evidence.rows >= _MOST_ROWS or (enough <= QUICK_ROWS and settled):
+                break
+            fresh = {key: row for row, key in enumerate(call.hashes) if is_held_out(key)}
+            rows = [row for key, row in fresh.items() if key not in exam.judged]
+            if not rows:
+                continue
+            try:
+                found = route(study.on_device(call.inputs))
+            except Declined as declined:
+                if declined.args[0] == NOT_FINITE and _finite(study.reference(call)):
+                    evidence.fault = "it gives NaN or infinity where the original does not"
+                    break
+                continue
+            if expected := study.reference(call):
+                original = study.answer(call.inputs, expected)
+                candidate = rows_first(found, study.outputs.batched)
+                evidence.add(study.outputs.rules, original, candidate, rows, self._metric)
+                exam.judged.update(fresh)
+            if evidence.rows - looked >= _LOOK_EVERY or evidence.fault:
+                verdict, looked = judge(evidence, self._settings), evidence.rows
+        return judge(evidence, self._settings)
+
+    def corners(
+        self, reach: Reach, sizes: Iterable[Sizes]
+    ) -> Iterable[tuple[Sizes, list[tuple[Sequence[Tensor], Answer]]]]:
+        """Calls of these sizes with the original's answers: none where it rejects them."""
+        for corner in sizes:
+            if corner not in self._corners:
+                calls = self._corners[corner] = []
+                for turn in range(_CORNER_ROWS):
+                    inputs = reach.example(corner, turn)
+                    outputs = reach.answer(inputs)
+                    if not outputs or not _finite(outputs):
+                        break
+                    calls.append((inputs, self._study.answer(inputs, outputs)))
+                    if sum(len(original.outputs[0]) for _, original in calls) >= _CORNER_ROWS:
+                        break
+            yield corner, self._corners[corner]
+
+    def check_corners(self, route: LoadedRoute, reach: Reach, tolerance: float) -> str | None:
+        """What is wrong at the smallest, usual or largest shape of any profile."""
+        outputs, envelope = self._study.outputs, route.route.envelope
+        corners = {reach.nearest(sizes, box.opt) for box in envelope.boxes for sizes in box}
+        corners.update(route.route.padding.buckets if route.route.padding else ())
+        for corner, calls in self.corners(reach, sorted(corners)):
+            found = []
+            for inputs, original in calls:
+                try:
+                    candidate = rows_first(route(self._study.on_device(inputs)), outputs.batched)
+                except Declined as declined:
+                    if declined.args[0] == NOT_FINITE:
+                        found.append(float("inf"))
+                    continue
+                found.append(max(distances(outputs.rules, original, candidate)))
+            if found and (distance := statistics.median_low(found)) > tolerance:
+                return (
+                    f"at shape {envelope.layout.shapes(corner)[0]} its answers are "
+                    f"{distance:.2g} spreads from the original's, past {tolerance:.2g}"
+                )
+        return None
+
+
+def _finite(outputs: Sequence[Tensor]) -> bool:
+    return bool(outputs) and all(tensor.isfinite().all() for tensor in outputs)

@@ -1,0 +1,173 @@
+"""The steps for one signature: export, profiles, then candidate after candidate."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+import time
+from pathlib import Path
+
+from servetune.backends.runner import Declined
+from servetune.errors import Conflict, Damaged, StoreError, one_line
+from servetune.policy import MOST_FAILURES
+from servetune.store.manifests import Route
+from servetune.store.records import Attempt, CandidateReport
+from servetune.traffic.counts import class_shares
+from servetune.traffic.drift import OUTSIDE_PROFILES, OUTSIDE_RANGE, Window
+from servetune.traffic.padding import Padding
+from servetune.tuning.buckets import with_buckets
+from servetune.tuning.contest import Contest
+from servetune.tuning.gate import Exam
+from servetune.tuning.journal import Journal
+from servetune.tuning.reach import Reach
+from servetune.tuning.recipes import Recipe
+from servetune.tuning.study import Study
+from servetune.tuning.workshop import Workshop
+
+log = logging.getLogger("servetune")
+
+
+def judge_again(study: Study, journal: Journal) -> Attempt:
+    """Give the undecided candidates the rows recorded since. Nothing is built."""
+    earlier, started = journal.earlier[study.signature.id], time.time()
+    contest = Contest(study, journal)
+    for pending in earlier.pending:
+        try:
+            folder = journal.store.fetch(pending.route.artifact)
+        except Damaged as error:
+            contest.report(pending.route.label, pending.route.precision, "failed", str(error))
+            continue
+        contest.enter(pending.route, folder, None, Exam(pending.evidence, set(pending.judged)))
+    outcome, reason = contest.result()
+    contest.close()
+    return earlier.but(
+        outcome=outcome, reason=reason, pending=contest.still_pending(), judged=started
+    )
+
+
+class Pipeline:
+    def __init__(self, study: Study, journal: Journal, work: Path) -> None:
+        self._study, self._journal, self._work = study, journal, work
+        self._settings = journal.job.settings
+        self._earlier = journal.earlier[study.signature.id]
+        self._padding: Padding | None = None
+        self._first_gated = 0.0
+
+    def run(self) -> Attempt:
+        study, journal, job = self._study, self._journal, self._journal.job
+        contest = self._contest = Contest(study, journal)
+        journal.stage(f"exporting {study.signature}")
+        reach = Reach(study, journal.store, self._earlier.export, self._work, job.build_threads)
+        journal.amend(study.signature.id, lambda attempt: attempt.but(export=reach.export))
+        journal.stage("fitting profiles")
+        self._workshop = Workshop(study, reach, job, journal.store, self._work)
+
+        missed = []
+        for recipe in self._workshop.recipes():
+            passed = {report.precision for report in contest.reports if report.verdict == "pass"}
+            if recipe.impossible:
+                contest.report(recipe.label, recipe.precision, "skipped", recipe.impossible)
+            elif passed.isdisjoint(recipe.unless):
+                report, fast = self._try(recipe)
+                if recipe.quantized and report.verdict == "refuse" and fast:
+                    missed.append((report.speedup or 0.0, recipe))
+        self._search(missed)
+
+        outcome, reason = contest.result()
+        lasting = outcome == "published" and job.order.trigger != "engine withdrawn"
+        setbacks = 0 if lasting else self._earlier.setbacks + 1
+        attempt = Attempt(
+            time=time.time(),
+            outcome=outcome,
+            reason=reason,
+            final=outcome == "failed" and setbacks >= MOST_FAILURES,
+            setbacks=setbacks,
+            traffic=self._traffic(),
+            export=reach.export,
+            pending=contest.still_pending(),
+            judged=self._first_gated,
+        )
+        contest.close()
+        return attempt
+
+    def _try(self, recipe: Recipe) -> tuple[CandidateReport, bool]:
+        """With its padding cut or added, where that is proved harmless, or else as it is."""
+        contest, workshop = self._contest, self._workshop
+        self._journal.stage(f"building {recipe.label}")
+        padding = self._padding
+        try:
+            route, folder = workshop.make(recipe, padding)
+        except (Conflict, StoreError, OSError):
+            raise
+        except Exception as error:
+            log.exception("Candidate %s failed.", recipe.label)
+            label = recipe.label + ("+pad" if padding else "")
+            return contest.report(label, recipe.precision, "failed", one_line(error)), False
+        if workshop.cut:
+            route = route.but(label=f"{route.label}+cut", cut=workshop.cut)
+        waiting, started = len(contest.pending), time.time()
+        result = contest.enter(route, folder, workshop.reach)
+        if len(contest.pending) > waiting:
+            self._first_gated = self._first_gated or started
+        if workshop.padding and result[0].verdict in ("pass", "undecided"):
+            self._padding = self._choose_padding(route, folder)
+            if self._padding:
+                result = self._try(recipe)
+                if result[0].verdict in ("failed", "refuse"):
+                    self._padding = None
+        shutil.rmtree(folder)
+        return result
+
+    def _choose_padding(self, route: Route, folder: Path) -> Padding | None:
+        """Once, with the first engine that works: all later candidates pad in the same way."""
+        workshop = self._workshop
+        padding, workshop.padding = workshop.padding, None
+        if padding is None or len(workshop.points) < 2:
+            return None
+        self._journal.stage("choosing shapes to pad to")
+        loaded = self._contest.load(route, folder)
+        try:
+            memory = self._settings.engine_memory
+            return with_buckets(padding, self._study, loaded, workshop.points, memory)
+        except Declined:
+            return None
+        finally:
+            loaded.close()
+
+    def _search(self, missed: list[tuple[float, Recipe]]) -> None:
+        """Rescue a quantized candidate that was fast but wrong, by sparing some layers."""
+        contest, seconds = self._contest, self._settings.search_time
+        deadline = time.monotonic() + seconds
+        for speedup, recipe in sorted(missed, key=lambda pair: -pair[0]):
+            rivals = [report.speedup or 0.0 for report in contest.reports if report.published]
+            if time.monotonic() >= deadline or speedup < 1.1 * max(rivals, default=0.0):
+                return
+            self._journal.stage(f"finding the layers that {recipe.label} harms")
+            try:
+                milder = self._workshop.milder(recipe, seconds / 10)
+            except (Conflict, StoreError, OSError):
+                raise
+            except Exception:
+                log.exception("The layers could not be ranked.")
+                return
+            for variant in milder:
+                report, fast = self._try(variant)
+                if report.verdict == "pass" or not fast or time.monotonic() >= deadline:
+                    break
+
+    def _traffic(self) -> Window:
+        """The traffic that this build saw, and how much of it what now serves turns away."""
+        study, holder = self._study, self._contest.holder
+        mix = study.mix()
+        shares = {OUTSIDE_PROFILES: 0.0, OUTSIDE_RANGE: study.absurd_share}
+        if holder:
+            envelope = holder.route.envelope
+            outside = sum(share for shapes, share in mix.items() if not envelope.admits(shapes))
+            shares[OUTSIDE_PROFILES] = outside / sum(mix.values())
+            shares[OUTSIDE_RANGE] += study.share_outside(envelope.limits)
+        return Window(
+            calls=study.counted_calls(),
+            mix=class_shares(mix),
+            misses={reason: min(1.0, share) for reason, share in shares.items()},
+            start=time.time(),
+        )

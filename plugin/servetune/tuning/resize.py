@@ -1,0 +1,58 @@
+"""Calls of any shape, made from recorded ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from servetune.traffic.layout import BATCH, Layout, Shapes, Sizes
+
+
+def tiled(inputs: Sequence[Tensor], shapes: Shapes) -> list[Tensor]:
+    """Cut or repeat each tensor along every axis."""
+    result = []
+    for tensor, shape in zip(inputs, shapes, strict=True):
+        for dim, size in enumerate(shape):
+            if tensor.shape[dim] != size:
+                tensor = tensor.index_select(dim, torch.arange(size) % tensor.shape[dim])
+        result.append(tensor.contiguous())
+    return result
+
+
+def padded(
+    inputs: Sequence[Tensor],
+    shapes: Shapes,
+    mask: int | None,
+    limits: Sequence[tuple[float, float]] = (),
+) -> list[Tensor]:
+    """Cut or pad each tensor, with the very values that a CUDA graph's buffers are padded with."""
+    result = []
+    for index, (tensor, shape) in enumerate(zip(inputs, shapes, strict=True)):
+        low, high = limits[index] if limits else (0, 0)
+        full = tensor.new_full(shape, min(max(0, low), high))
+        if index == mask:
+            full[:, 0] = 1
+        corner = tuple(slice(min(a, b)) for a, b in zip(tensor.shape, shape, strict=True))
+        full[corner] = tensor[corner]
+        result.append(full)
+    return result
+
+
+def resized(
+    sources: Sequence[Sequence[Tensor]], layout: Layout, sizes: Sizes, mask: int | None
+) -> list[Tensor]:
+    """One call of these sizes. Its rows come from different sources; some are padded."""
+    shapes = layout.shapes(sizes)
+    leading = [dims[:1] == (BATCH,) and dims.count(BATCH) == 1 for dims in layout.inputs.values()]
+    if not any(leading):
+        return tiled(sources[0], shapes)
+    one = tuple((1, *s[1:]) if rows else s for s, rows in zip(shapes, leading, strict=True))
+    count = min(sizes[layout.axes.index(BATCH)], len(sources))
+    parts = [
+        padded(source, one, mask) if mask is not None and row % 2 else tiled(source, one)
+        for row, source in enumerate(sources[:count])
+    ]
+    columns = zip(zip(*parts, strict=True), leading, strict=True)
+    return tiled([torch.cat(column) if rows else column[0] for column, rows in columns], shapes)

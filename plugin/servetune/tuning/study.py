@@ -1,0 +1,262 @@
+"""The recorded calls of one signature: cleaned, split, and answered by the original."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from servetune.accuracy.rules import Answer, infer_rules
+from servetune.errors import Damaged, ServeTuneError, Untunable
+from servetune.model import structure
+from servetune.model.answers import answer
+from servetune.policy import Task
+from servetune.settings import Settings
+from servetune.store.manifests import Outputs
+from servetune.store.samples import decode_sample, origin_of
+from servetune.store.traffic import TrafficStore
+from servetune.traffic.counts import expected_mix
+from servetune.traffic.layout import Shapes, shape_class
+from servetune.traffic.reservoir import Entry
+from servetune.traffic.rows import find_mask, is_batched, is_held_out, row_hashes
+from servetune.tuning.original import Original, reproduces
+
+CALIBRATION_ROWS = 256
+
+_ABSURD = 100  # times the size that nine calls in ten stay below
+_RULE_ROWS = 96
+_REPRODUCED = 4
+
+
+@dataclass(eq=False)
+class Call:
+    entry: Entry
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor] = ()
+    """The original's, if known."""
+    origin: str = ""
+    hashes: Sequence[int] = ()
+
+    @property
+    def shapes(self) -> Shapes:
+        return tuple(tuple(tensor.shape) for tensor in self.inputs)
+
+    @property
+    def magnitudes(self) -> list[float]:
+        """The largest float of each input. Not finite if any of them is not."""
+        return [float(t.abs().max()) if t.is_floating_point() else 0.0 for t in self.inputs]
+
+
+def read_calls(traffic: TrafficStore, entries: Iterable[Entry]) -> Iterator[Call]:
+    """Damaged samples are deleted; empty ones, and those just evicted, are passed over."""
+    for entry in entries:
+        try:
+            if data := traffic.sample(entry):
+                sample = decode_sample(data)
+                if all(tensor.numel() for tensor in sample.inputs):
+                    yield Call(entry, *sample)
+            elif data is not None:
+                raise Damaged
+        except Damaged:
+            traffic.delete([entry])
+
+
+def ceilings(calls: Sequence[Call]) -> np.ndarray:
+    """For each input, the size above which a value is absurd."""
+    sizes = np.array([call.magnitudes for call in calls])
+    sizes = sizes[np.isfinite(sizes).all(axis=1)]
+    if not len(sizes):
+        raise Untunable("Every recorded call holds NaN or infinity.")
+    usual = np.quantile(sizes, 0.9, axis=0, method="lower")
+    return np.asarray(_ABSURD * np.where(usual > 0, usual, np.minimum(sizes.max(axis=0), 1e4)))
+
+
+def is_sane(call: Call, limits: np.ndarray) -> bool:
+    return bool((np.array(call.magnitudes) <= limits).all())
+
+
+def common_mask(names: Sequence[str], calls: Sequence[Call]) -> int | None:
+    """The input that is the mask in nearly all calls."""
+    found = Counter(find_mask(names, [*map(structure.to_numpy, c.inputs)]) for c in calls[:200])
+    mask, count = found.most_common(1)[0]
+    return mask if count >= 0.9 * found.total() else None
+
+
+def calibration_rows(
+    calls: Iterable[Call], batched: bool, limit: int = CALIBRATION_ROWS
+) -> list[list[Tensor]]:
+    """Rows that the gate never sees, drawn in turn from every class of shapes."""
+    by_class: defaultdict[str, list[Call]] = defaultdict(list)
+    for call in sorted(calls, key=lambda call: call.entry.digest):
+        if not all(map(is_held_out, call.hashes)):
+            by_class[shape_class(call.shapes)].append(call)
+    batches: list[list[Tensor]] = []
+    taken = 0
+    for turn in itertools.zip_longest(*by_class.values()):
+        for call in filter(None, turn):
+            rows = [row for row, key in enumerate(call.hashes) if not is_held_out(key)]
+            batches.append([t[rows] if batched and t.ndim else t for t in call.inputs])
+            taken += len(rows)
+        if taken >= limit:
+            break
+    return batches
+
+
+class Study:
+    def __init__(
+        self,
+        original: Original,
+        traffic: TrafficStore,
+        task: Task,
+        fingerprint: str,
+        settings: Settings,
+    ) -> None:
+        self.original, self.signature = original, original.signature
+        self._traffic, self._settings = traffic, settings
+        entries = sorted(traffic.entries(), key=lambda entry: -entry.priority)
+        self._known = set(entries)
+        recent = [entry for entry in entries if entry.time >= task.since]
+        older = [] if task.only_since else [e for e in entries if e.time < task.since]
+        calls = list(read_calls(traffic, [*recent, *older[: len(recent)]]))
+        if not calls:
+            raise ServeTuneError("No recorded sample could be read. Recording goes on.")
+        self._ceilings = ceilings(calls)
+        self.calls = [call for call in calls if is_sane(call, self._ceilings)]
+        self.absurd_share = 1 - len(self.calls) / len(calls)
+        self._cached_bytes = 0
+
+        cheap = sorted(self.calls, key=lambda call: call.entry.size)[: len(self.calls) // 2 + 1]
+        probes = self._answerable(cheap[:: len(cheap) // _REPRODUCED + 1])
+        original.prove_pure([call.inputs for call in probes])
+        assert original.result is not None
+        self._origin = origin_of(fingerprint, structure.structure_id(original.result))
+        self._forget_foreign(self.calls)
+        for call in [call for call in cheap if call.outputs][:_REPRODUCED]:
+            if not reproduces(call.outputs, original(call.inputs)):
+                raise Untunable(
+                    "The module that a fresh initialize gives does not reproduce the recorded "
+                    "answers, so an engine built from it would be wrong."
+                )
+        self.outputs = self._describe_outputs(original.result)
+        self._hash(self.calls)
+
+    def _answerable(self, calls: Sequence[Call]) -> list[Call]:
+        """Samples outlive a version, and this one may reject some."""
+        answered, failure = [], None
+        for call in calls:
+            try:
+                self.original(call.inputs)
+                answered.append(call)
+            except (RuntimeError, IndexError, ValueError, TypeError) as error:
+                failure = error
+        if not answered:
+            raise ServeTuneError(f"The module rejects the recorded calls: {failure}")
+        return answered
+
+    def _forget_foreign(self, calls: Iterable[Call]) -> None:
+        for call in calls:
+            if call.origin != self._origin:
+                call.outputs = ()
+
+    def _describe_outputs(self, result: structure.Node) -> Outputs:
+        answered, rows = [], 0
+        for call in sorted(self.calls, key=lambda call: not call.outputs):
+            if rows < _RULE_ROWS and (outputs := self.reference(call)):
+                answered.append((call, outputs))
+                rows += call.entry.rows
+        batched = all(is_batched(t.shape for t in (*c.inputs, *o)) for c, o in answered)
+        batched = batched and all(is_batched(call.shapes) for call in self.calls)
+        mask = common_mask(self.signature.names, self.calls) if batched else None
+        names = structure.output_names(result)
+        kinds = self._settings.gate.outputs
+        return Outputs(
+            structure=structure.structure_id(result),
+            dtypes=tuple(structure.dtype_name(tensor.dtype) for tensor in answered[0][1]),
+            rules=infer_rules(
+                names,
+                [answer(call.inputs, outputs, batched, mask) for call, outputs in answered],
+                # A setting may be meant for another module's output; one for none is a typo.
+                {k: kind for k, kind in kinds.items() if k in names} or kinds,
+                self.original.class_counts(),
+            ),
+            batched=batched,
+            mask=mask,
+        )
+
+    def _hash(self, calls: Iterable[Call]) -> None:
+        for call in calls:
+            arrays = [structure.to_numpy(tensor) for tensor in call.inputs]
+            batched = self.outputs.batched and is_batched(call.shapes)
+            call.hashes = row_hashes(arrays, self.outputs.mask, batched)
+
+    def refresh(self) -> None:
+        """Take in what has been recorded since, up to twice the usual number of rows."""
+        entries = [entry for entry in self._traffic.entries() if entry not in self._known]
+        self._known.update(entries)
+        if sum(call.entry.size for call in self.calls) > self._settings.max_sample_bytes * 1.5:
+            return
+        room = 2 * self._settings.max_samples - sum(call.entry.rows for call in self.calls)
+        read = read_calls(self._traffic, entries[: max(room, 0)])
+        calls = [call for call in read if is_sane(call, self._ceilings)]
+        self._forget_foreign(calls)
+        self._hash(calls)
+        self.calls += calls
+
+    def reference(self, call: Call) -> Sequence[Tensor]:
+        """The original's outputs; none if it rejects the call."""
+        if call.outputs:
+            return call.outputs
+        outputs: Sequence[Tensor] = ()
+        with contextlib.suppress(RuntimeError, IndexError, ValueError):
+            outputs = self.original(call.inputs)
+        self._cached_bytes += sum(tensor.nbytes for tensor in outputs)
+        if self._cached_bytes < self._settings.max_sample_bytes:
+            call.outputs = outputs
+        return outputs
+
+    def answer(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Answer:
+        return answer(inputs, outputs, self.outputs.batched, self.outputs.mask)
+
+    def calibration(self) -> list[list[Tensor]]:
+        return calibration_rows(self.calls, self.outputs.batched)
+
+    def mix(self) -> dict[Shapes, float]:
+        """The expected share of each shape. Every sample's shape has some."""
+        mix = expected_mix(self._traffic.counts().values())
+        weight = (1e-3 if mix else 1.0) / len(self.calls)
+        for call in self.calls:
+            mix[call.shapes] = mix.get(call.shapes, 0.0) + weight
+        return {shapes: share for shapes, share in mix.items() if all(map(math.prod, shapes))}
+
+    def counted_calls(self) -> int:
+        recent = (counts.recent for counts in self._traffic.counts().values())
+        return sum(count for pairs in recent for _, count in pairs) or len(self.calls)
+
+    def on_device(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor.to(self.original.device) for tensor in inputs]
+
+    def value_ranges(self) -> list[tuple[float, float]]:
+        """The lowest and highest value seen in each input."""
+        ranges = []
+        for tensors in zip(*(call.inputs for call in self.calls), strict=True):
+            extremes = torch.tensor(
+                [[t.min().item(), t.max().item()] for t in tensors], dtype=torch.float64
+            )
+            ranges.append((float(extremes.min()), float(extremes.max())))
+        return ranges
+
+    def share_outside(self, limits: Sequence[tuple[float, float]]) -> float:
+        """Of the calls, those with a value that these guards would turn away."""
+
+        def outside(call: Call) -> bool:
+            pairs = zip(call.inputs, limits, strict=True)
+            return any(t.min().item() < low or t.max().item() > high for t, (low, high) in pairs)
+
+        return sum(map(outside, self.calls)) / len(self.calls)

@@ -1,0 +1,119 @@
+"""Proving that padding can be cut or added without changing the original's answers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from servetune.accuracy.compare import distances
+from servetune.model.answers import rows_first
+from servetune.model.route import Cutter
+from servetune.store.manifests import Cut
+from servetune.store.records import Export
+from servetune.traffic.layout import BATCH
+from servetune.traffic.padding import Padding
+from servetune.traffic.rows import is_held_out
+from servetune.tuning.resize import padded
+from servetune.tuning.study import Call, Study
+
+_PROOFS = 12
+_PROOF_ROWS = 48
+_TOLERANCE = 0.01  # spreads: rounding, and no more
+_WORTH_CUTTING = 0.1
+
+
+def _sequence_axis(study: Study, export: Export) -> str | None:
+    mask = study.outputs.mask
+    axis = None if mask is None else list(export.envelope.layout.inputs.values())[mask][1]
+    return axis if isinstance(axis, str) and axis != BATCH else None
+
+
+def _witnesses(study: Study, export: Export) -> list[Call]:
+    calls: list[Call] = []
+    rows = 0
+    for call in study.calls:
+        usable = any(map(is_held_out, call.hashes)) and export.envelope.admits(call.shapes)
+        if usable and (rows < _PROOF_ROWS or len(calls) < 3) and len(calls) < _PROOFS:
+            calls.append(call)
+            rows += len(call.hashes)
+    return calls
+
+
+def _unchanged(study: Study, call: Call, found: Sequence[Tensor]) -> bool:
+    expected = study.reference(call)
+    if not expected:
+        return True
+    candidate = rows_first(found, study.outputs.batched)
+    rough = study.signature.autocast or any(tensor.element_size() == 2 for tensor in expected)
+    worst = max(distances(study.outputs.rules, study.answer(call.inputs, expected), candidate))
+    return worst <= _TOLERANCE * (10 if rough else 1)
+
+
+def find_cut(study: Study, export: Export, padding_unused: bool) -> Cut | None:
+    """A cut, if traffic has trailing padding and no answer depends on it."""
+    axis, mask, envelope = _sequence_axis(study, export), study.outputs.mask, export.envelope
+    if axis is None or mask is None or (envelope.conditions and not _any_length(export, axis)):
+        return None
+    per_position = any(axis in dims for dims in export.outputs)
+    if any("?" in dims for dims in export.outputs) or (per_position and not padding_unused):
+        return None
+    cut = Cut(
+        mask=mask,
+        axis=axis,
+        shortest=envelope.boxes[-1].min[envelope.layout.axes.index(axis)],
+        outputs=export.outputs if per_position else (),
+    )
+    cutter = Cutter(cut, envelope.layout)
+    sampled = [call.inputs for call in study.calls[:256] if envelope.admits(call.shapes)]
+    before = sum(inputs[mask].numel() for inputs in sampled)
+    after = sum(cutter.cut(inputs)[0][mask].numel() for inputs in sampled)
+    witnesses = _witnesses(study, export)
+    if not witnesses or after >= (1 - _WORTH_CUTTING) * before:
+        return None
+    for call in witnesses:
+        inputs, length = cutter.cut(call.inputs)
+        if not _unchanged(study, call, cutter.fill(study.original(inputs), length)):
+            return None
+    return cut
+
+
+def _any_length(export: Export, axis: str) -> bool:
+    envelope = export.envelope
+    index, wide = envelope.layout.axes.index(axis), envelope.boxes[-1]
+    lengths = range(wide.min[index], wide.max[index] + 1)
+    return all(
+        envelope.meets_conditions((*wide.opt[:index], length, *wide.opt[index + 1 :]))
+        for length in lengths[:512]
+    )
+
+
+def find_padding(study: Study, export: Export) -> Padding | None:
+    """The axes that can be padded, with no buckets yet; None if there are none."""
+    envelope, mask = export.envelope, study.outputs.mask
+    layout, witnesses = envelope.layout, _witnesses(study, export)
+    if any("?" in dims for dims in export.outputs) or not witnesses:
+        return None
+
+    def proved(axis: str) -> bool:
+        index = layout.axes.index(axis)
+        padding = Padding(layout=layout, axes=(axis,), buckets=(), outputs=export.outputs)
+        tried = 0
+        for call in witnesses:
+            sizes = list(layout.sizes(call.shapes) or ())
+            sizes[index] = min(sizes[index] + 1 + sizes[index] // 2, envelope.boxes[-1].max[index])
+            shapes = layout.shapes(tuple(sizes))
+            if shapes != call.shapes and envelope.admits(shapes):
+                outputs = study.original(padded(call.inputs, shapes, mask, envelope.limits))
+                windows = padding.windows(call.shapes)
+                own = [tensor[window] for tensor, window in zip(outputs, windows, strict=True)]
+                if not (all(t.isfinite().all() for t in outputs) and _unchanged(study, call, own)):
+                    return False
+                tried += 1
+        return tried > 0
+
+    wanted = [BATCH if study.outputs.batched else None, _sequence_axis(study, export)]
+    axes = tuple(axis for axis in wanted if axis and axis in layout.axes and proved(axis))
+    if not axes:
+        return None
+    return Padding(layout=layout, axes=axes, buckets=(), outputs=export.outputs, mask=mask)

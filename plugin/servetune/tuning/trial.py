@@ -1,0 +1,114 @@
+"""Making one candidate, in a process of its own: quantize, build, load, and run it once.
+
+Compilers and engines can crash, or poison a CUDA context. Only a candidate that has survived
+here is loaded by the builder itself.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+from servetune.backends import ENGINE_FILE, ONNXRUNTIME
+from servetune.data import Data
+from servetune.errors import ServeTuneError, one_line
+from servetune.store.manifests import Route
+from servetune.tuning.process import settle
+
+
+class Trial(Data):
+    route: Route
+    source: Path
+    converted: Path
+    """For TensorRT, the graph with its precision written in. It is reused if it exists."""
+    folder: Path
+    ranges: dict[str, tuple[float, float]] | None
+    keep_float: tuple[str, ...]
+    timing_cache: Path
+    device: str
+    threads: int
+    memory: int
+    parent: int
+
+
+def run_trial(trial: Trial) -> None:
+    """Leave the engine's files in `trial.folder`. Raises ServeTuneError, saying what went wrong."""
+    trial.folder.mkdir(parents=True)
+    ended = subprocess.run(
+        [sys.executable, "-P", "-u", "-m", __name__],
+        input=trial.model_dump_json().encode(),
+        check=False,
+    )
+    if ended.returncode < 0:
+        raise ServeTuneError(f"its process died of {signal.Signals(-ended.returncode).name}")
+    if ended.returncode:
+        report = trial.folder / "error.txt"
+        raise ServeTuneError(report.read_text() if report.exists() else "its process failed")
+
+
+def _make(trial: Trial) -> None:
+    route = trial.route
+    engine = trial.folder / ENGINE_FILE[route.backend]
+    if route.backend == ONNXRUNTIME:
+        from servetune.backends.onnxruntime.convert import convert
+
+        convert(
+            trial.source, engine, route.precision, ranges=trial.ranges, keep_float=trial.keep_float
+        )
+    else:
+        _build_plan(trial, engine)
+
+    import torch
+
+    from servetune.model.route import LoadedRoute
+
+    loaded = LoadedRoute(
+        route, trial.folder, torch.device(trial.device), trial.threads, trial.memory
+    )
+    loaded.warm()
+    loaded.runner.save_cache(trial.folder)
+    loaded.close()
+
+
+def _build_plan(trial: Trial, engine: Path) -> None:
+    import torch
+
+    from servetune.backends.tensorrt.build import BuildOptions, build_plan, has_timing_cache
+    from servetune.backends.tensorrt.convert import convert
+
+    torch.cuda.set_device(trial.device)
+    if not trial.converted.exists():
+        precision = trial.route.precision
+        convert(
+            trial.source,
+            trial.converted,
+            precision,
+            ranges=trial.ranges,
+            keep_float=trial.keep_float,
+        )
+    options = BuildOptions(
+        # Serving shares this GPU, and TensorRT would otherwise try tactics that take all of it.
+        workspace=min(trial.memory, torch.cuda.mem_get_info()[0] // 4),
+        timing_cache=trial.timing_cache if has_timing_cache() else None,
+    )
+    build_plan(trial.converted, engine, trial.route.envelope.profiles, options)
+
+
+def main() -> None:
+    trial = Trial.model_validate_json(sys.stdin.buffer.read())
+    settle(trial.parent)
+    try:
+        _make(trial)
+    except Exception as error:  # noqa: BLE001 - one candidate's failure does not end the others
+        traceback.print_exc()
+        (trial.folder / "error.txt").write_text(one_line(error))
+        os._exit(1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,193 @@
+"""Turns recipes into loaded candidates for one signature."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from servetune.backends import ONNXRUNTIME, TENSORRT, graph
+from servetune.backends.graph import Feed
+from servetune.data import Data, digest
+from servetune.errors import ServeTuneError
+from servetune.model.route import Cutter
+from servetune.model.structure import to_numpy
+from servetune.policy import Job
+from servetune.store.manifests import Artifact, Route
+from servetune.store.target import TargetStore, describe_artifact
+from servetune.traffic.fitting import fit_boxes
+from servetune.traffic.layout import BATCH, Box, Sizes
+from servetune.traffic.padding import Padding
+from servetune.tuning.calibration.scales import collect_ranges
+from servetune.tuning.reach import Reach
+from servetune.tuning.recipes import Recipe, recipes, with_float_layers
+from servetune.tuning.resize import tiled
+from servetune.tuning.sensitivity import rank_nodes
+from servetune.tuning.study import Study
+from servetune.tuning.transforms import find_cut, find_padding
+from servetune.tuning.trial import Trial, run_trial
+
+_TIMING_CACHE = "timing.cache"
+_UNBUILT = Artifact(id="", files={}, size=0)
+
+
+class Scales(Data):
+    """Calibrated ranges, reused while graph, rows and method stay the same."""
+
+    key: str
+    ranges: dict[str, tuple[float, float]]
+
+
+class Workshop:
+    def __init__(self, study: Study, reach: Reach, job: Job, store: TargetStore, work: Path):
+        self._study, self.reach, self._job, self._store, self._work = study, reach, job, store, work
+        self._device = study.original.device
+        self.backend = TENSORRT if self._device.type == "cuda" else ONNXRUNTIME
+        export, settings = reach.export, job.settings
+        # On a GPU, finding the length would cost a second synchronization.
+        on_cpu = self.backend == ONNXRUNTIME
+        self.cut = find_cut(study, export, settings.padding_unused) if on_cpu else None
+        self.padding = None if on_cpu else find_padding(study, export)
+        self._cutter = self.cut and Cutter(self.cut, reach.layout)
+        self.points = self._points()
+        wide = export.envelope.boxes[-1]
+        boxes = fit_boxes(self.points, wide, settings.max_profiles)
+        self.envelope = export.envelope.but(boxes=tuple(map(self._valid, boxes)))
+        self._feeds = self._calibration_feeds()
+        self._scales: Scales | None = None
+        self._ranked: list[str] | None = None
+        self._numbers = itertools.count()
+
+    def _shortened(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self._cutter.cut(inputs)[0] if self._cutter else inputs
+
+    def _points(self) -> dict[Sizes, float]:
+        """The sizes that the engine will see: with a cut, only the samples can tell."""
+        study = self._study
+        mix = study.mix()
+        if self.cut:
+            shortened = (self._shortened(call.inputs) for call in study.calls)
+            mix = dict(Counter(tuple(tuple(t.shape) for t in inputs) for inputs in shortened))
+        admits = self.reach.export.envelope.admits
+        return self.reach.layout.points({s: share for s, share in mix.items() if admits(s)})
+
+    def _valid(self, box: Box) -> Box:
+        """TensorRT tries each corner of a profile, so each must meet the export's conditions."""
+        inside = [
+            p
+            for p in self.points
+            if all(a <= s <= b for a, s, b in zip(box.min, p, box.max, strict=True))
+        ]
+        opt = box.opt
+        if inside and not self.reach.export.envelope.meets_conditions(opt):
+            opt = max(inside, key=self.points.__getitem__)
+        return Box(self.reach.nearest(box.min, opt), opt, self.reach.nearest(box.max, opt))
+
+    def _calibration_feeds(self) -> list[Feed]:
+        layout, envelope = self.reach.layout, self.reach.export.envelope
+        feeds = []
+        for inputs in self._study.calibration():
+            if BATCH not in layout.axes and self._study.outputs.batched:
+                fixed = next(dims[0] for dims in layout.inputs.values() if dims)
+                inputs = tiled(
+                    inputs, tuple((int(fixed), *t.shape[1:]) if t.ndim else () for t in inputs)
+                )
+            shortened = self._shortened(inputs)
+            if envelope.admits(tuple(tensor.shape for tensor in shortened)):
+                arrays = (to_numpy(tensor.contiguous()) for tensor in shortened)
+                feeds.append(dict(zip(layout.inputs, arrays, strict=True)))
+        return feeds
+
+    def recipes(self) -> list[Recipe]:
+        nodes = graph.weighted_nodes(graph.load_model(self.reach.graph, weights=False))
+        on_gpu = self.backend == TENSORRT
+        return recipes(
+            self.backend,
+            self._job.settings.precisions,
+            [node.op_type for node in nodes],
+            torch.cuda.get_device_capability(self._device) if on_gpu else (0, 0),
+        )
+
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        if self._scales is None:
+            if not self._feeds:
+                raise ServeTuneError("no recorded row is set aside for calibration yet")
+            method, documents = self._job.settings.calibration, self._store.documents
+            data = [zlib.crc32(array.data) for feed in self._feeds for array in feed.values()]
+            key = digest(self.reach.export.artifact.id, method, data)
+            name = f"{self._store.prefix}/scales/{self._study.signature.id}.json"
+            self._scales = documents.read(name, Scales)
+            if self._scales is None or self._scales.key != key:
+                threads = self._job.build_threads
+                ranges = collect_ranges(self.reach.graph, self._feeds, method, threads=threads)
+                self._scales = Scales(key=key, ranges=ranges)
+                documents.write(name, self._scales)
+        return self._scales.ranges
+
+    def milder(self, recipe: Recipe, seconds: float) -> list[Recipe]:
+        """Versions of a quantized recipe that spare its most sensitive layers."""
+        if self._ranked is None:
+            self._ranked = rank_nodes(
+                self.reach.graph,
+                self._feeds,
+                self.ranges(),
+                self._study.outputs.rules,
+                symmetric=self.backend == TENSORRT,
+                threads=self._job.build_threads,
+                seconds=seconds,
+                work=self._work,
+            )
+        return with_float_layers(recipe, self._ranked)
+
+    def make(self, recipe: Recipe, padding: Padding | None = None) -> tuple[Route, Path]:
+        """A route with no cut, and the folder of its engine."""
+        envelope = self.envelope
+        if padding:
+            exact = [Box(sizes, sizes, sizes) for sizes in padding.buckets]
+            envelope = envelope.but(boxes=(*exact, envelope.boxes[-1]))
+        route = Route(
+            signature=self._study.signature,
+            label=recipe.label + ("+pad" if padding else ""),
+            backend=self.backend,
+            precision=recipe.precision,
+            artifact=_UNBUILT,
+            envelope=envelope,
+            outputs=self._study.outputs,
+            padding=padding,
+        )
+        folder = self._work / f"candidate{next(self._numbers)}"
+        blobs, cache = self._store.documents.writable(), self._work / _TIMING_CACHE
+        if not cache.exists() and (timings := blobs.get(f"{self._store.prefix}/{_TIMING_CACHE}")):
+            cache.write_bytes(timings)
+        run_trial(
+            Trial(
+                route=route,
+                source=self.reach.graph,
+                converted=self._work / f"{recipe.label}.onnx",
+                folder=folder,
+                ranges=self._ranges_for(recipe),
+                keep_float=recipe.keep_float,
+                timing_cache=cache,
+                device=str(self._device),
+                threads=self._job.build_threads,
+                memory=self._job.settings.engine_memory,
+                parent=os.getpid(),
+            )
+        )
+        if cache.exists():
+            blobs.upload(f"{self._store.prefix}/{_TIMING_CACHE}", cache)
+        return route.but(artifact=describe_artifact(folder)), folder
+
+    def _ranges_for(self, recipe: Recipe) -> dict[str, tuple[float, float]] | None:
+        """FP16 is made without them if need be: they only show which nodes would overflow."""
+        if recipe.precision == "fp16":
+            with contextlib.suppress(ServeTuneError):
+                return self.ranges()
+        return self.ranges() if recipe.calibrated else None
