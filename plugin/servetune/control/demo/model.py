@@ -1,0 +1,67 @@
+"""The demo's model: fetched, archived with a ready-made handler, and wrapped."""
+
+from __future__ import annotations
+
+import importlib.util
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from servetune.control.archives import make_archive, ready_made_handler, wrap_archive
+from servetune.errors import ServeTuneError, one_line
+
+BEFORE, AFTER = "unwrapped", "wrapped"
+_GENERATORS = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
+_REMEDY = "Give --model a text classifier or text encoder: a Hugging Face name or a saved folder."
+
+
+def make_archives(model: str, store: Path, overrides: Mapping[str, object]) -> dict[int, str]:
+    """Write both archives into `store`. Returns the class names, none for an encoder."""
+    for package in ("transformers", "model_archiver"):
+        if importlib.util.find_spec(package) is None:
+            raise ServeTuneError(
+                f"The demo needs {package}, which is not installed. "
+                'In the checkout, run: pip install ".[demo]"'
+            )
+    with tempfile.TemporaryDirectory(dir=store.parent) as folder:
+        labels = _save(model, Path(folder))
+        handler = ready_made_handler("text_classification" if labels else "text_embeddings")
+        config = {"batchSize": 1, "startupTimeout": 600}
+        make_archive(store / f"{BEFORE}.mar", "demo", handler, [Path(folder)], config)
+    wrap_archive(store / f"{BEFORE}.mar", store / f"{AFTER}.mar", overrides)
+    return labels
+
+
+def _save(model: str, folder: Path) -> dict[int, str]:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if model.startswith(("/", ".", "~")):
+        model = str(Path(model).expanduser())
+        if not Path(model).is_dir():
+            raise ServeTuneError(f"{model} is not a folder. {_REMEDY}")
+    try:
+        config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+        architecture = (config.architectures or ["model"])[0]
+        if architecture.endswith(_GENERATORS) or not hasattr(config, "vocab_size"):
+            raise ServeTuneError(f"{model} is a {architecture}. {_REMEDY}")
+        classifier = architecture.endswith("ForSequenceClassification")
+        loader = (
+            transformers.AutoModelForSequenceClassification
+            if classifier
+            else transformers.AutoModel
+        )
+        loaded = loader.from_pretrained(model, trust_remote_code=False)
+        if loaded.main_input_name != "input_ids":
+            raise ServeTuneError(f"{model} is a {architecture}. {_REMEDY}")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_tokens):
+            raise ServeTuneError(f"{model} has no tokenizer files. Save the tokenizer there too.")
+    except (OSError, ValueError) as error:
+        raise ServeTuneError(
+            f"{model} could not be loaded ({one_line(error)}). {_REMEDY}"
+        ) from None
+    loaded.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return dict(config.id2label) if classifier else {}

@@ -1,0 +1,111 @@
+"""All the checks, in the order in which they are shown."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import re
+import shutil
+import stat
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from servetune.control.doctor.finding import Finding
+from servetune.control.endpoint.jar import frontend_jar
+from servetune.control.java import find_java, java_remedy
+from servetune.errors import ServeTuneError
+from servetune.settings import Settings
+from servetune.store.store import Store
+
+_TIMEOUT = 300
+
+
+def run_checks() -> Iterator[Finding]:
+    yield from check_java()
+    yield check_torchserve()
+    yield from check_runtime("torch", "PyTorch", "torch onnxscript")
+    yield from check_runtime("onnxruntime", "ONNX Runtime", "onnxruntime onnx")
+    yield check_store(Store())
+
+
+def check_java() -> Iterator[Finding]:
+    try:
+        java = find_java()
+        said = subprocess.run([java, "-version"], capture_output=True, text=True, timeout=_TIMEOUT)
+    except (ServeTuneError, OSError, subprocess.TimeoutExpired) as error:
+        found, _, remedy = str(error).partition(". ")
+        yield Finding("Java", "fault", found, remedy or java_remedy())
+        return
+    version = re.search(r'version "((\d+)[^"]*)"', said.stderr + said.stdout)
+    if not version:
+        yield Finding("Java", "fault", f"{java} does not start", java_remedy())
+    elif int(version[2]) < 17:
+        yield Finding("Java", "fault", f"{java} is release {version[1]}", java_remedy())
+    else:
+        yield Finding("Java", "ok", f"release {version[1]}, {java}")
+    try:
+        yield Finding("Java compiler", "ok", find_java("javac"))
+    except ServeTuneError:
+        found = "there is no javac, which only `servetune endpoint` needs"
+        yield Finding("Java compiler", "warning", found, java_remedy())
+
+
+def check_torchserve() -> Finding:
+    remedy = "Run: pip install torchserve==0.12.0"
+    try:
+        frontend_jar()
+        version = importlib.metadata.version("torchserve")
+    except (ServeTuneError, importlib.metadata.PackageNotFoundError):
+        return Finding("TorchServe", "fault", f"not installed for {sys.executable}", remedy)
+    if not version.startswith("0.12."):
+        return Finding("TorchServe", "warning", f"release {version} is not tested", remedy)
+    return Finding("TorchServe", "ok", f"release {version}")
+
+
+def check_runtime(name: str, subject: str, packages: str) -> Iterator[Finding]:
+    command = [sys.executable, "-P", "-m", "servetune.control.doctor.runtimes", name]
+    remedy = f"Install these packages again, or mend the one that is named: {packages}."
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT
+        )
+    except subprocess.TimeoutExpired:
+        yield Finding(subject, "fault", f"its check took over {_TIMEOUT} s", remedy)
+        return
+    lines = [line for line in done.stdout.splitlines() if line.startswith('{"subject"')]
+    findings = [Finding(**json.loads(line)) for line in lines]
+    yield from findings
+    if done.returncode:
+        said = done.stderr.strip().splitlines()[-1:] or [f"its check ended with {done.returncode}"]
+        if any(finding.subject == "GPU" for finding in findings):  # Only TensorRT comes after it.
+            subject, remedy = "TensorRT", "Install a release of it that suits the GPU's driver."
+        yield Finding(subject, "fault", said[0][:300], remedy)
+
+
+def check_store(store: Store) -> Finding:
+    """Leaves the store as it is, and does not make it."""
+    home, elsewhere = store.home, "point SERVETUNE_HOME at another folder."
+    try:
+        nearest: Path = next(path for path in (home, *home.parents) if path.exists())
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:
+            probe.write(b"x")
+        models = store.models()
+        free = shutil.disk_usage(nearest).free
+    except ServeTuneError as error:
+        found, _, remedy = str(error).partition(". ")
+        return Finding("Store", "fault", f"{home}: {found}", remedy)
+    except OSError as error:
+        found = f"{home} cannot be used: {error.strerror}"
+        return Finding("Store", "fault", found, f"Make it a writable folder, or {elsewhere}")
+
+    found = f"{home}, {len(models)} model{'s' * (len(models) != 1)}, {free / 1e9:.1f} GB free"
+    if free < (budget := Settings().disk_budget):
+        remedy = f"Lower disk_budget from {budget / 1e9:.0f}GB, free some space, or {elsewhere}"
+        return Finding("Store", "warning", found, remedy)
+    if nearest == home and home.stat().st_mode & stat.S_IWOTH:
+        found += "; any user can write there, and so replace an engine"
+        return Finding("Store", "warning", found, "Make it private with chmod 700.")
+    return Finding("Store", "ok", found)

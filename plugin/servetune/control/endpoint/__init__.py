@@ -1,0 +1,1 @@
+"""The routes under /servetune on TorchServe's management port."""

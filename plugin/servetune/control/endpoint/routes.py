@@ -1,0 +1,58 @@
+"""From a method and a URI to a status code and a JSON document."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qs, unquote
+
+from servetune.control import operations
+from servetune.control.status import all_statuses, model_status
+from servetune.errors import Conflict, NotFollowed, ServeTuneError, UnknownModel, one_line
+
+_ACTIONS: dict[str, Callable[..., str]] = {
+    "rebuild": operations.rebuild,
+    "reload": operations.reload,
+    "rollback": operations.rollback,
+    "pin": operations.pin,
+    "unpin": operations.unpin,
+}
+_CODES = {UnknownModel: 404, Conflict: 409, NotFollowed: 504}
+# The Java side ends this process after 120 seconds.
+_TIMEOUT = 100
+_USAGE = (
+    "Use GET /servetune/MODEL or POST /servetune/MODEL/ACTION, where MODEL is NAME or "
+    f"NAME/VERSION and ACTION is one of {', '.join(_ACTIONS)}."
+)
+
+Answer = tuple[int, dict[str, Any]]
+
+
+def answer(method: str, uri: str, home: Path | None = None) -> Answer:
+    path, _, query = uri.partition("?")
+    parts = [unquote(part) for part in path.rstrip("/").split("/")[2:]]
+    action = parts.pop() if len(parts) > 1 and parts[-1] in _ACTIONS else None
+    if len(parts) > 2 or (method == "POST" and not action):
+        return _message(404, f"There is no such route. {_USAGE}")
+    if method != ("POST" if action else "GET"):
+        return _message(405, f"{method} is not allowed here. {_USAGE}")
+
+    # A misspelt or empty parameter must not pin another engine than the one that was meant.
+    given = parse_qs(query, keep_blank_values=True)
+    engines = given.pop("engine", []) if action == "pin" else []
+    if given or len(engines) > 1 or "" in engines:
+        return _message(400, f"{query!r} is not understood. Only pin takes a query: ?engine=ID.")
+
+    model = "/".join(parts)
+    try:
+        if action:
+            return _message(200, _ACTIONS[action](model, *engines, home=home, timeout=_TIMEOUT))
+        return 200, model_status(model, home) if parts else {"models": all_statuses(home)}
+    except (ServeTuneError, OSError) as error:
+        code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), 500)
+        return _message(code, one_line(error))
+
+
+def _message(code: int, message: str) -> Answer:
+    return code, {"code": code, "message": message}

@@ -1,0 +1,109 @@
+"""Gathering a model's status and traffic into the report."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+
+from servetune.control.report import charts
+from servetune.control.status import model_status
+from servetune.errors import ServeTuneError
+from servetune.store.store import Store
+from servetune.traffic.counts import merge
+from servetune.traffic.layout import Shapes
+from servetune.traffic.signature import Signature
+
+
+class Calls(NamedTuple):
+    """How often one signature was called with each shape."""
+
+    signature: Signature
+    counts: Mapping[Shapes, int]
+
+
+def write_report(model: str, output: Path, home: Path | None = None) -> Path:
+    status = model_status(model, home)
+    page = render(status, _recorded_calls(Store(home), status["model"]))
+    try:
+        output.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise ServeTuneError(
+            f"{output} could not be written: {error.strerror}. Give -o another file name."
+        ) from None
+    return output
+
+
+def render(status: Mapping[str, Any], traffic: Sequence[Calls]) -> str:
+    """The page. It has no script, loads nothing, and holds shapes but no recorded values."""
+    routes = {route["signature"]: route for route in (status["engine"] or {}).get("routes", ())}
+    shapes = []
+    for signature, counts in sorted(traffic, key=lambda calls: -sum(calls.counts.values())):
+        profiles = routes.get(signature.id, {}).get("profiles", ())
+        axes = charts.find_axes(signature.names, counts, profiles)
+        shapes.append((str(signature), sum(counts.values()), list(map(charts.histogram, axes))))
+
+    # Each candidate's latest verdict, by signature.
+    latest: dict[str, dict[str, Mapping[str, Any]]] = {}
+    for build in (*status["builds"], status["builder"] or {}):
+        for candidate in build.get("candidates", ()):
+            latest.setdefault(candidate["signature"], {})[candidate["label"]] = candidate
+    calls = {each.signature.id: str(each.signature) for each in traffic}
+    contests = []
+    for signature_id, by_label in latest.items():
+        candidates = list(by_label.values())
+        title = calls.get(signature_id, candidates[0]["module"])
+        contests.append((title, candidates, charts.scatter(candidates)))
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"moment": _moment, "number": _number}
+    environment.globals |= {"WIDTH": charts.WIDTH, "LEFT": charts.LEFT, "RIGHT": charts.RIGHT}
+    return environment.get_template("page.html").render(
+        status=status,
+        routes=list(routes.values()),
+        shapes=shapes,
+        contests=contests,
+        timeline=_timeline(status),
+        now=time.time(),
+    )
+
+
+def _recorded_calls(store: Store, name: str) -> list[Calls]:
+    model, found = store.model(name), []
+    for traffic in map(model.traffic, model.signatures()):
+        counts = merge(worker.total for worker in traffic.counts().values())
+        if counts and (signature := traffic.signature()):
+            found.append(Calls(signature, counts))
+    return found
+
+
+def _timeline(status: Mapping[str, Any]) -> list[tuple[float, str, str]]:
+    """Time, kind and text, the newest first."""
+    entries = [(event["time"], "event", event["what"]) for event in status["events"]]
+    for build in status["builds"]:
+        entries.append((build["started"], "start", f"A build started: {build['trigger']}."))
+        if build["finished"]:
+            took = f"after {build['finished'] - build['started']:.0f} s"
+            text = f"The build ended {took}: {build['outcome']}. {build['reason']}"
+            entries.append((build["finished"], build["outcome"], text))
+    return sorted(entries, key=lambda entry: -entry[0])
+
+
+def _moment(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
