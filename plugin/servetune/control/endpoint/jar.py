@@ -50,5 +50,5 @@ def build_jar(folder: Path, python: str = sys.executable) -> Path:
             return Path(scratch, JAR).replace(folder / JAR)
     except OSError as error:
         raise ServeTuneError(
-            f"{folder / JAR} could not be written: {error.strerror}. Name a folder you can write to."
+            f"{folder / JAR} could not be written: {error.strerror}. Name a writable folder."
         ) from None
