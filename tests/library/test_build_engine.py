@@ -95,6 +95,16 @@ def test_the_gate_takes_limits_and_a_metric(mlp, out, strict):
         build_engine(mlp, out, precision="int8", calibration=batches(), **strict)
 
 
+@pytest.mark.parametrize(("layer", "as_values"), [("model.classifier", False), ("dense", True)])
+def test_an_unnamed_output_of_a_classifier_layer_is_class_scores(tmp_path, out, layer, as_values):
+    nodes = [node("Gemm", f"x {layer}.weight", "linear_7", transB=1)]
+    io = {"x": (FLOAT, ["n", 64])}, {"linear_7": (FLOAT, ["n", 3])}
+    model = toys.save(tmp_path / "m.onnx", nodes, *io, {f"{layer}.weight": toys.rows(3)})
+    figures = build_engine(model, out, validation=batches()).figures
+    assert "linear_7.agreement" in figures
+    assert ("linear_7.error" in figures) == as_values
+
+
 def test_an_output_without_rows_is_gated_by_the_batch(tmp_path, out):
     nodes = [node("MatMul", "x w", "y"), node("ReduceL2", "y", "size", keepdims=0)]
     io = {"x": (FLOAT, ["n", 64])}, {"size": (FLOAT, [])}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from servetune.accuracy.evidence import Evidence, Metric
 from servetune.accuracy.rules import Answer, infer_rules
 from servetune.accuracy.verdict import Verdict, judge
 from servetune.backends import ONNXRUNTIME, open_runner
-from servetune.backends.graph import Feed
+from servetune.backends.graph import Feed, load_model
 from servetune.backends.runner import Declined, Runner
 from servetune.errors import ServeTuneError, one_line
 from servetune.settings import GateSettings
@@ -25,6 +26,7 @@ from servetune.tuning.calibration.holdout import hash_rows
 # The rules are inferred from the first answers, up to this many or this size.
 _RULE_BATCHES = 256
 _RULE_BYTES = 64 * 2**20
+_CLASSIFIER = re.compile(r"(^|\.)(classifier|fc|heads?|logits|score)(\.\w+)?\.(weight|bias)$")
 
 
 class _Pair(NamedTuple):
@@ -58,7 +60,8 @@ def gate_engine(
         first = list(_first(pairs))
         if not first:
             return Verdict("undecided", "no batch fits the engine's profiles", {})
-        rules = infer_rules(original.output_names, [p.original for p in first], settings.outputs)
+        answers = [pair.original for pair in first]
+        rules = infer_rules(original.output_names, answers, settings.outputs, _class_counts(model))
         fresh, familiar = Evidence(), Evidence()
         judged: set[tuple[int, ...]] = set()
         for pair in itertools.chain(first, pairs):
@@ -78,6 +81,12 @@ def gate_engine(
         return verdict
     reason = f"calibration saw all {familiar.rows} rows, so none was held out"
     return Verdict("undecided", reason, verdict.figures)
+
+
+def _class_counts(model: Path) -> set[int]:
+    """The widths of the layers that are named like classifiers. Exporters keep those names."""
+    weights = load_model(model, weights=False).graph.initializer
+    return {tensor.dims[0] for tensor in weights if tensor.dims and _CLASSIFIER.search(tensor.name)}
 
 
 def _answers(

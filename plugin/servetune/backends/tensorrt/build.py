@@ -192,8 +192,8 @@ def _explained(source: Path) -> Iterator[None]:
     from polygraphy.logger import G_LOGGER
 
     errors = _Errors()
-    before = G_LOGGER.use_python_logging_system
-    G_LOGGER.use_python_logging_system = True
+    before = G_LOGGER.use_python_logging_system, G_LOGGER.colors
+    G_LOGGER.use_python_logging_system, G_LOGGER.colors = True, False
     G_LOGGER.python_logger = logging.Logger("polygraphy")
     G_LOGGER.python_logger.addHandler(errors)
     try:
@@ -205,7 +205,7 @@ def _explained(source: Path) -> Iterator[None]:
             f"{describe()} cannot build {source.name}. {remedy} It reports: {reason}"
         ) from None
     finally:
-        G_LOGGER.use_python_logging_system = before
+        G_LOGGER.use_python_logging_system, G_LOGGER.colors = before
 
 
 class _Errors(logging.Handler):
