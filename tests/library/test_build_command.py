@@ -1,6 +1,8 @@
 """`servetune build`, and what importing the package costs."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -52,6 +54,25 @@ def test_gate_settings(command, mlp, data, out):
     assert "embedding.error" in command(*arguments, "--gate", "outputs.embedding=values")
     with pytest.raises(ServeTuneError, match="gate refuses"):
         command(*arguments, "--gate", "min_cosine=0.9999999")
+
+
+def test_a_refusal_exits_with_1_and_leaves_the_earlier_output(mlp, data, out):
+    out.write_text("earlier")
+    servetune_build = [
+        sys.executable,
+        "-c",
+        "from servetune.control.cli import main; main()",
+        "build",
+    ]
+    strict = ["--precision", "int8", "--gate", "min_cosine=0.9999999"]
+    done = subprocess.run(
+        [*servetune_build, mlp, "--calibration", data, *strict, "-o", out],
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, out.read_text()) == (1, "earlier")
+    assert "The gate refuses" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize(
