@@ -15,6 +15,8 @@ from servetune.traffic.reservoir import Entry
 from servetune.traffic.rows import HELD_OUT_SHARE
 
 FRESH_ROWS = "fresh rows"
+BUILDER_NICENESS = 10
+"""A tenth of a contested core. At the very lowest priority a busy server is never tuned."""
 MOST_FAILURES = 3
 """Builds in a row that may fail of themselves before only an operator can order another."""
 

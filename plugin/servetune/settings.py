@@ -96,7 +96,7 @@ class Settings(_Section):
     max_sample_age: Annotated[Seconds, Field(gt=0)] = 7 * 86400
 
     precisions: Annotated[tuple[Precision, ...] | None, BeforeValidator(_listed)] = None
-    calibration: Annotated[Literal["max", "entropy", "percentile"], Word] = "max"
+    calibration: Annotated[Literal["auto", "max", "entropy", "percentile"], Word] = "auto"
     min_speedup: Amount = 1.1
     max_profiles: Annotated[Count, Field(le=32)] = 4
     engine_memory: Size = ByteSize(4 * 10**9)

@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from servetune.policy import Job
+from servetune.policy import BUILDER_NICENESS, Job
 
 _LOG_BYTES = 4 * 2**20
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -67,7 +67,7 @@ class Launcher:
                 process_group=0,
             )
         with contextlib.suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, self._process.pid, 19)
+            os.setpriority(os.PRIO_PROCESS, self._process.pid, BUILDER_NICENESS)
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
             pipe.write(job.model_dump_json().encode())

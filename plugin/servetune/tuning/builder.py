@@ -44,6 +44,7 @@ def main() -> None:
 
     journal.stage("waiting for another model's builder")
     with FileLock(model.store.scratch("devices") / f"{job.device.replace(':', '')}.lock"):
+        journal.stage("loading the model")
         memory = job.settings.build_memory or int(0.8 * free_memory())
         enforce(job.settings.build_timeout, memory, stop)
         try:
@@ -75,7 +76,6 @@ def _concluding(journal: Journal, signature: str | None, work: Callable[[], None
 
 
 def _build(job: Job, model: ModelStore, journal: Journal, work: Path) -> None:
-    journal.stage("loading the model")
     shutil.rmtree(work, ignore_errors=True)
     run_tasks(_load(job, work / "model"), model, journal, work)
 
@@ -83,7 +83,7 @@ def _build(job: Job, model: ModelStore, journal: Journal, work: Path) -> None:
 def run_tasks(
     modules: dict[str, nn.Module], model: ModelStore, journal: Journal, work: Path
 ) -> None:
-    """Carry out the order on modules that are loaded. One task's failure does not end the others."""
+    """Carry out the order on modules that are loaded. A task's failure does not end the rest."""
     for task in journal.job.order.tasks:
         folder = work / task.signature
         folder.mkdir(parents=True)

@@ -69,7 +69,12 @@ class Pipeline:
                 contest.report(recipe.label, recipe.precision, "skipped", recipe.impossible)
             elif passed.isdisjoint(recipe.unless):
                 report, fast = self._try(recipe)
-                if recipe.quantized and report.verdict == "refuse" and fast:
+                if (
+                    recipe.quantized
+                    and not recipe.by_modelopt
+                    and report.verdict == "refuse"
+                    and fast
+                ):
                     missed.append((report.speedup or 0.0, recipe))
         self._search(missed)
 

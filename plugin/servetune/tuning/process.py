@@ -15,6 +15,8 @@ from pathlib import Path
 
 import psutil
 
+from servetune.policy import BUILDER_NICENESS
+
 _PR_SET_PDEATHSIG = 1
 _POLL = 0.25
 
@@ -25,14 +27,14 @@ def settle(parent: int) -> None:
     logging.getLogger("servetune").setLevel(logging.INFO)
     os.umask(0o077)
     with contextlib.suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, 0, 19)
+        os.setpriority(os.PRIO_PROCESS, 0, BUILDER_NICENESS)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         with contextlib.suppress(OSError, psutil.Error):
             Path("/proc/self/oom_score_adj").write_text("1000")
-            psutil.Process().ionice(psutil.IOPRIO_CLASS_IDLE)
+            psutil.Process().ionice(psutil.IOPRIO_CLASS_BE, 7)
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -19,6 +19,7 @@ class Recipe(NamedTuple):
     """Not worth trying once a candidate of one of these precisions has passed."""
     impossible: str | None = None
     keep_float: tuple[str, ...] = ()
+    by_modelopt: bool = False
 
     @property
     def quantized(self) -> bool:
@@ -49,6 +50,7 @@ def recipes(
             Recipe("fp32", "fp32", unless=() if wanted else ("fp16", "bf16")),
             Recipe("fp8", "fp8", calibrated=True),
             Recipe("int8", "int8", calibrated=True),
+            *(Recipe(f"{p}-modelopt", p, unless=(p,), by_modelopt=True) for p in ("fp8", "int8")),
         ]
         needs = {"fp8": _FP8_CAPABILITY, "bf16": _BF16_CAPABILITY}
         lacking = {

@@ -28,6 +28,8 @@ class Trial(Data):
     folder: Path
     ranges: dict[str, tuple[float, float]] | None
     keep_float: tuple[str, ...]
+    calibration: Path | None
+    """A folder of batches, if ModelOpt is to quantize from data and not from `ranges`."""
     timing_cache: Path
     device: str
     threads: int
@@ -75,14 +77,21 @@ def _make(trial: Trial) -> None:
 
 
 def _build_plan(trial: Trial, engine: Path) -> None:
+    import safetensors.numpy
     import torch
 
     from servetune.backends.tensorrt.build import BuildOptions, build_plan, has_timing_cache
     from servetune.backends.tensorrt.convert import convert
+    from servetune.backends.tensorrt.modelopt import quantize_with_modelopt
+    from servetune.tuning.calibration.sets import CalibrationSet
 
     torch.cuda.set_device(trial.device)
-    if not trial.converted.exists():
-        precision = trial.route.precision
+    precision = trial.route.precision
+    if trial.calibration and not trial.converted.exists():
+        batches = sorted(trial.calibration.iterdir())
+        reader = CalibrationSet.from_feeds(map(safetensors.numpy.load_file, batches))
+        quantize_with_modelopt(trial.source, trial.converted, precision, reader)
+    elif not trial.converted.exists():
         convert(
             trial.source,
             trial.converted,

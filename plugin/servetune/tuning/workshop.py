@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+import safetensors.numpy
 import torch
 from torch import Tensor
 
@@ -61,7 +62,7 @@ class Workshop:
         boxes = fit_boxes(self.points, wide, settings.max_profiles)
         self.envelope = export.envelope.but(boxes=tuple(map(self._valid, boxes)))
         self._feeds = self._calibration_feeds()
-        self._scales: Scales | None = None
+        self._scales: dict[str, Scales] = {}
         self._ranked: list[str] | None = None
         self._numbers = itertools.count()
 
@@ -115,21 +116,32 @@ class Workshop:
             torch.cuda.get_device_capability(self._device) if on_gpu else (0, 0),
         )
 
-    def ranges(self) -> dict[str, tuple[float, float]]:
-        if self._scales is None:
+    def ranges(self, precision: str) -> dict[str, tuple[float, float]]:
+        """By default only INT8 clips rare values: a floating-point format has room for them."""
+        method: str = self._job.settings.calibration
+        if method == "auto" or precision == "fp16":
+            method = "percentile" if precision == "int8" else "max"
+        if method not in self._scales:
             if not self._feeds:
                 raise ServeTuneError("no recorded row is set aside for calibration yet")
-            method, documents = self._job.settings.calibration, self._store.documents
             data = [zlib.crc32(array.data) for feed in self._feeds for array in feed.values()]
-            key = digest(self.reach.export.artifact.id, method, data)
-            name = f"{self._store.prefix}/scales/{self._study.signature.id}.json"
-            self._scales = documents.read(name, Scales)
-            if self._scales is None or self._scales.key != key:
+            key, documents = digest(self.reach.export.artifact.id, data), self._store.documents
+            name = f"{self._store.prefix}/scales/{self._study.signature.id}-{method}.json"
+            scales = documents.read(name, Scales)
+            if scales is None or scales.key != key:
                 threads = self._job.build_threads
                 ranges = collect_ranges(self.reach.graph, self._feeds, method, threads=threads)
-                self._scales = Scales(key=key, ranges=ranges)
-                documents.write(name, self._scales)
-        return self._scales.ranges
+                scales = Scales(key=key, ranges=ranges)
+                documents.write(name, scales)
+            self._scales[method] = scales
+        return self._scales[method].ranges
+
+    def _calibration_folder(self) -> Path:
+        folder = self._work / "calibration"
+        folder.mkdir(exist_ok=True)
+        for index, feed in enumerate(self._feeds):
+            safetensors.numpy.save_file(feed, folder / f"{index:04}.safetensors")
+        return folder
 
     def milder(self, recipe: Recipe, seconds: float) -> list[Recipe]:
         """Versions of a quantized recipe that spare its most sensitive layers."""
@@ -137,7 +149,7 @@ class Workshop:
             self._ranked = rank_nodes(
                 self.reach.graph,
                 self._feeds,
-                self.ranges(),
+                self.ranges(recipe.precision),
                 self._study.outputs.rules,
                 symmetric=self.backend == TENSORRT,
                 threads=self._job.build_threads,
@@ -174,6 +186,7 @@ class Workshop:
                 folder=folder,
                 ranges=self._ranges_for(recipe),
                 keep_float=recipe.keep_float,
+                calibration=self._calibration_folder() if recipe.by_modelopt else None,
                 timing_cache=cache,
                 device=str(self._device),
                 threads=self._job.build_threads,
@@ -189,5 +202,5 @@ class Workshop:
         """FP16 is made without them if need be: they only show which nodes would overflow."""
         if recipe.precision == "fp16":
             with contextlib.suppress(ServeTuneError):
-                return self.ranges()
-        return self.ranges() if recipe.calibrated else None
+                return self.ranges(recipe.precision)
+        return self.ranges(recipe.precision) if recipe.calibrated else None

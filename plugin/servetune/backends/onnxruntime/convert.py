@@ -17,7 +17,7 @@ from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from servetune.backends import graph
-from servetune.backends.graph import Feed, Ranges
+from servetune.backends.graph import Ranges
 from servetune.backends.weights import has_range, nothing_to_quantize, prune, quantizable_nodes
 from servetune.errors import ServeTuneError
 
@@ -37,12 +37,11 @@ def convert(
     precision: str,
     *,
     ranges: Ranges | None = None,
-    example: Feed | None = None,
     keep_float: Collection[str] = (),
 ) -> None:
     """Write `source` to `target` in `precision`, leaving the nodes in `keep_float` as they are.
 
-    INT8 is static with `ranges` and dynamic without. Nothing is run, so `example` is not read.
+    INT8 is static with `ranges` and dynamic without.
     """
     if precision not in PRECISIONS:
         raise ServeTuneError(

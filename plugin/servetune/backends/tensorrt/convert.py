@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from servetune.backends import graph
-from servetune.backends.graph import Feed, Ranges
+from servetune.backends.graph import Ranges
 from servetune.backends.weights import check_node_names
 from servetune.errors import ServeTuneError, one_line
 
@@ -21,14 +21,13 @@ def convert(
     precision: str,
     *,
     ranges: Ranges | None = None,
-    example: Feed | None = None,
     keep_float: Collection[str] = (),
 ) -> None:
     """Write `source` to `target` in `precision`. Inputs and outputs keep their dtypes.
 
     INT8 and FP8 take their scales from `ranges`, and run the other nodes, those in `keep_float`
     among them, in FP16. For FP16 and BF16, `keep_float` means FP32. Nodes that `ranges` shows
-    to overflow FP16 stay in FP32. Nothing is run, so `example` is not read.
+    to overflow FP16 stay in FP32.
     """
     if precision not in PRECISIONS:
         raise ServeTuneError(

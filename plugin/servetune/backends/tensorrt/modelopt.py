@@ -1,0 +1,33 @@
+"""INT8 and FP8 graphs as ModelOpt's own quantizer makes them: a second opinion on placement.
+
+It also quantizes attention's products and residual sums, and calibrates for itself. It patches
+ONNX Runtime's quantizer for the whole process, so call it only in a process of its own.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from servetune.backends import graph
+
+
+def quantize_with_modelopt(source: Path, target: Path, precision: str, reader: Any) -> None:
+    """`reader` is a calibration reader. Only `max` calibration takes batches of mixed shapes."""
+    from modelopt.onnx.quantization import quantize
+
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        private, result = Path(scratch, "float.onnx"), Path(scratch, "quantized.onnx")
+        graph.copy_model(source, private)  # ModelOpt rewrites its input
+        quantize(
+            str(private),
+            quantize_mode=precision,
+            calibration_method="max",
+            calibration_data_reader=reader,
+            calibration_eps=["cpu"],
+            use_external_data_format=graph.data_file(private).exists(),
+            output_path=str(result),
+            log_level="ERROR",
+        )
+        graph.copy_model(result, target)

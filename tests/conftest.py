@@ -1,0 +1,53 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("MKL_NUM_THREADS", "1")
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None)
+hypothesis.settings.load_profile("quick")
+
+
+def _why_no_gpu():
+    import torch
+
+    from servetune.backends.tensorrt.library import load_library
+    from servetune.errors import ServeTuneError
+
+    if not torch.cuda.is_available():
+        return "needs an NVIDIA GPU, and torch sees none"
+    try:
+        load_library()
+    except ServeTuneError as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
+        pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def private_home(tmp_path_factory, monkeypatch):
+    """No test may touch the store of whoever runs it."""
+    monkeypatch.setenv("SERVETUNE_HOME", str(tmp_path_factory.getbasetemp() / "unused-home"))
+
+
+@pytest.fixture
+def rig(tmp_path):
+    """Makes workers with no server around them: `rig("Classifier", min_samples=100)`."""
+    from support.rig import Rig
+
+    made = []
+
+    def make(model, **options):
+        options.setdefault("home", tmp_path / "home")
+        made.append(Rig(tmp_path / f"worker{len(made)}", model, **options))
+        return made[-1]
+
+    yield make
+    for worker in made:
+        worker.close()

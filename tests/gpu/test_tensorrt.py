@@ -1,0 +1,167 @@
+"""The loop and the runner on real TensorRT engines. Each test needs a GPU."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from servetune.backends.tensorrt import runner as tensorrt_runner
+from servetune.traffic.drift import NOT_FINITE
+from support.rig import Rig, candidates
+
+pytestmark = pytest.mark.gpu
+HALF = 0.03
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bert")
+    worker = Rig(
+        folder / "worker0", "Bert", home=folder / "home", device="cuda", precisions=["fp16"]
+    )
+    worker.tune(400)
+    yield worker
+    worker.close()
+
+
+def test_every_shape_is_answered_rightly_padded_or_not(bert):
+    found = candidates(bert.status())
+    assert found["fp16"]["verdict"] == found["fp16+pad"]["verdict"] == "pass"
+    for batch, length in [(1, 32), (1, 9), (1, 31), (1, 8), (1, 48), (5, 20), (8, 3), (1, 1)]:
+        assert bert.check(batch=batch, length=length, tolerance=HALF) != "original"
+    assert bert.check(batch=9) == "original"
+
+
+def test_invariant_6_outputs_are_not_overwritten_by_the_next_call(bert):
+    first = bert.call(**bert.make_call(length=12)[1]).logits
+    kept = first.clone()
+    bert.call(**bert.make_call(length=12)[1])
+    assert bert.answered_by != "original" and first.is_cuda and torch.equal(first, kept)
+
+
+@pytest.mark.parametrize("shape", [{"length": 12}, {"length": 40, "batch": 3}])
+def test_guards_turn_away_a_token_outside_its_table(bert, shape):
+    _, kwargs = bert.make_call(**shape)
+    kwargs["input_ids"][0, 2] = 100
+    loaded = bert.tuner.lanes[0].live.loaded
+    with pytest.raises(tensorrt_runner.Declined, match="outside the calibrated range"):
+        loaded([kwargs["attention_mask"], kwargs["input_ids"]])
+    assert bert.check(**shape, tolerance=HALF) != "original"
+
+
+def test_work_is_ordered_after_the_callers_stream_from_any_thread(bert):
+    def late_inputs(shape):
+        _, ready = bert.make_call(**shape)
+        with torch.no_grad():
+            expected = bert.plain(**ready).logits
+            late = {name: torch.zeros_like(value) for name, value in ready.items()}
+            torch.cuda.current_stream().synchronize()
+            with torch.cuda.stream(torch.cuda.Stream()):
+                torch.cuda._sleep(20_000_000)
+                for name, value in ready.items():
+                    late[name].copy_(value)
+                return bert.model(**late).logits.cpu(), expected.cpu()
+
+    before = bert.tuner.lanes[0].engine_calls
+    with ThreadPoolExecutor(3) as pool:
+        for found, expected in pool.map(late_inputs, [{"length": 12}, {"batch": 4}] * 3):
+            torch.testing.assert_close(found, expected, atol=HALF, rtol=HALF)
+    assert bert.tuner.lanes[0].engine_calls == before + 6
+
+
+def test_frequent_shapes_earn_graphs_up_to_the_bound(bert, monkeypatch):
+    runner = bert.tuner.lanes[0].live.loaded.runner
+    bound = len(runner._graphs) + 2
+    monkeypatch.setattr(tensorrt_runner, "MAX_GRAPHS", bound)
+    for length in (41, 42, 43, 44):
+        for _ in range(10):
+            assert bert.check(batch=2, length=length, tolerance=HALF) != "original"
+            bert.tuner.follow()
+    assert len(runner._graphs) == bound
+
+
+def test_case_17_gpu_and_host_memory_stay_flat_over_swaps(bert, monkeypatch):
+    def swap(fails):
+        with monkeypatch.context() as patch:
+            if fails:
+                patch.setattr("servetune.serving.adopter.distances", lambda *_: [9.0])
+            bert.store.change(lambda current: current.but(reloads=current.reloads + 1))
+            bert.tuner.follow()
+        assert bool(bert.tuner.target.adopter.problem) == fails
+        assert bert.check(tolerance=HALF) != "original"
+
+    def memory():
+        gc.collect()
+        return torch.cuda.memory_reserved(), psutil.Process().memory_info().rss
+
+    for index in range(10):
+        swap(fails=index % 2 == 0)
+    gpu, host = memory()
+    free = torch.cuda.mem_get_info()[0]
+    for index in range(100):
+        swap(fails=index % 2 == 0)
+    gpu_after, host_after = memory()
+    print(f"reserved {gpu} -> {gpu_after}, host {host} -> {host_after}")
+    print(f"free on the card {free} -> {torch.cuda.mem_get_info()[0]}")
+    assert gpu_after <= gpu + 32 * 2**20 and host_after <= 1.05 * host
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp8"])
+def test_other_precisions_pass_and_serve(rig, precision):
+    worker = rig("Classifier", device="cuda", precisions=[precision], gate={"min_agreement": 0.9})
+    assert worker.tune(1500)["engine"]["precision"] == precision
+    assert worker.check(tolerance=0.5) != "original"
+
+
+def test_case_7_a_permuted_image(rig):
+    worker = rig("Image", device="cuda", precisions=["fp16"])
+    worker.tune(400)
+    (pixels,), _ = worker.make_call()
+    permuted = pixels.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+    for _ in range(10):  # first enqueued, then from a graph
+        assert worker.check(((permuted,), {}), tolerance=HALF) != "original"
+        worker.tuner.follow()
+    pixels[0, 0, 0, 0] = float("nan")
+    assert worker.check(((pixels,), {})) == "original"
+
+
+def test_case_8_a_rare_input_that_overflows_fp16_goes_to_the_original(rig):
+    worker = rig("Overflows", device="cuda", precisions=["fp16"])
+    worker.tune(400)
+    assert worker.check(tolerance=HALF) != "original"
+    (x,), _ = worker.make_call()
+    x[0, 1] = x[0, 0]
+    assert worker.check(((x,), {})) == "original"
+    worker.step()
+    assert worker.status()["fallbacks"][NOT_FINITE] == 1
+
+
+def test_the_gate_refuses_a_wrong_engine(rig, monkeypatch):
+    """The fault: scales a thousand times too small, so that every activation is clipped."""
+    from servetune.tuning import workshop
+
+    collect = workshop.collect_ranges
+    monkeypatch.setattr(
+        workshop,
+        "collect_ranges",
+        lambda *a, **k: {
+            n: (low / 1000, high / 1000) for n, (low, high) in collect(*a, **k).items()
+        },
+    )
+    worker = rig("Text", device="cuda", precisions=["fp8"], search_time=0)
+    worker.send(600)
+    status = worker.build()
+    assert candidates(status)["fp8"]["verdict"] == "refuse" and status["engine"] is None
+
+
+def test_case_21_everything_lives_on_the_workers_gpu(rig):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs a second GPU")
+    worker = rig("Classifier", device="cuda:1", precisions=["fp16"], process=True)
+    before = torch.cuda.memory_allocated(0)
+    worker.send(400)
+    worker.until(lambda status: status["engine"])
+    assert worker.check(tolerance=HALF) != "original"
+    assert torch.cuda.memory_allocated(0) == before

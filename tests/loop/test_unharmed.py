@@ -1,0 +1,98 @@
+"""Modules whose behaviour an export would freeze or lose: served as before, with a reason."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from servetune.serving.tuner import Deployment, Tuner
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        ("BranchesOnValues", "branches on the values"),
+        ("Counts", "keeps state between calls, in _calls"),
+        ("Noisy", "random numbers"),
+        ("ChangesInput", "changes its arguments in place"),
+    ],
+)
+def test_the_builder_refuses_once(rig, model, reason):
+    worker = rig(model)
+    worker.send()
+    status = worker.build()
+    assert status["state"] == "untuned" and reason in status["why"]
+    worker.send(300)
+    assert not worker.jobs and worker.answered_by == "original"
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        ("RunningMean", "state changed"),
+        ("DropoutLeftOn", "call eval()"),
+        ("Hooked", "hooks"),
+        ("TakesText", "called with a str"),
+        ("ReturnsArray", "returns a ndarray"),
+    ],
+)
+def test_the_worker_sees_it_and_builds_nothing(rig, model, reason):
+    worker = rig(model)
+    worker.send()
+    assert reason in worker.status()["why"] and not worker.jobs
+    stored = b"".join(path.read_bytes() for path in worker.home.rglob("*") if path.is_file())
+    assert b"private sentence" not in stored
+
+
+def test_case_5_an_integer_input_that_drives_a_slice(rig):
+    worker = rig("SlicesByInput")
+    worker.send()
+    worker.build()
+    for count in (1, 2, 3, 0, 7):
+        worker.check(((torch.ones(1, 16), torch.tensor(count)), {}))
+    assert not worker.jobs
+
+
+def test_weights_changed_after_adoption(rig):
+    changes = [
+        lambda module: module.classifier.weight.mul_(2),
+        lambda module: setattr(module, "body", torch.nn.Linear(16, 32).requires_grad_(False)),
+        lambda module: module.classifier.weight.data.mul_(2),
+    ]
+    rig("Classifier").tune()
+    for change in changes:
+        worker = rig("Classifier")
+        worker.send(2)
+        assert worker.check() != "original"
+        for module in (worker.model, worker.plain):
+            torch.manual_seed(1)
+            with torch.no_grad():
+                change(module)
+        if change is changes[-1]:  # a write through .data is seen by the background look
+            worker.tuner.interceptors[0].watch.inspect()
+        assert worker.check() == "original"
+        worker.step()
+        assert "changed after initialize" in worker.tuner.heartbeat.problem
+
+
+@pytest.mark.parametrize(
+    ("section", "reason"),
+    [({}, "no torch.nn.Module"), ({"min_sample": 3}, "Did you mean min_samples?")],
+)
+def test_nothing_to_tune_and_bad_settings_are_said(tmp_path, section, reason):
+    tuner = Tuner(Deployment("m", "1", tmp_path), [SimpleNamespace(model=len)], section, tmp_path)
+    tuner.keep()
+    tuner.follow()
+    assert reason in tuner.model.heartbeats()[0].problem
+
+
+def test_modules_are_found_and_selected(tmp_path):
+    def paths(**section):
+        first, second = (torch.nn.Sequential(torch.nn.Linear(2, 2)) for _ in range(2))
+        holder = SimpleNamespace(a=first, again=first[0], pipe=SimpleNamespace(parts={"b": second}))
+        tuner = Tuner(Deployment("m", "1", tmp_path), [holder], section, tmp_path)
+        return tuner.board.off or [interceptor.path for interceptor in tuner.interceptors]
+
+    assert paths() == ["a", "pipe.parts.b"]
+    assert paths(modules="a.0") == ["a.0"]
+    assert "Did you mean pipe.parts.b?" in paths(modules="pipe.part.b")

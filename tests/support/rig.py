@@ -1,0 +1,137 @@
+"""A worker with no server around it, whose background loops a test steps by hand."""
+
+import json
+import shutil
+import time
+from types import SimpleNamespace
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from servetune.control.status import model_status
+from servetune.serving.tuner import Deployment, Tuner
+from servetune.tuning.builder import run_tasks
+from servetune.tuning.journal import Journal
+from support import zoo
+
+HANDLER = """
+from support import zoo
+
+class Handler:
+    def initialize(self, context):
+        self.model = zoo.make({model!r}, {seed}).to({device!r})
+
+    def handle(self, data, context):
+        return data
+"""
+QUICK = {"min_samples": 200, "precisions": ["fp32"], "min_speedup": 0, "shadow_share": 0}
+
+
+class Rig:
+    """`model` is the tuned module and `plain` an untouched twin.
+
+    A build runs the real builder's steps in this process, which saves importing torch again.
+    With `process=True` it is a real builder process.
+    """
+
+    def __init__(
+        self, folder, model, *, home, seed=0, device="cpu", process=False, version="1.0", **settings
+    ):
+        self.home, self.device, self._kind, self._seed = home, device, model, seed
+        (folder / "MAR-INF").mkdir(parents=True)
+        (folder / "MAR-INF/MANIFEST.json").write_text(json.dumps({"model": {}}))
+        self.handler_file = folder / "rig_handler.py"
+        self.handler_file.write_text(HANDLER.format(model=model, seed=seed, device=device))
+        self.model, self.plain = self.fresh(), self.fresh()
+        self.draw = torch.Generator().manual_seed(int(folder.name[-1], 36))
+        section = {"handler": "rig_handler.py"} | QUICK | settings
+        holder = SimpleNamespace(model=self.model)
+        self.tuner = Tuner(Deployment("m", version, folder), [holder], section, home)
+        self.answered_by = None
+        self.tuner.board.announce = lambda engine: setattr(self, "answered_by", engine)
+        self.jobs = []
+        if not process:
+            self.tuner.launcher.start = lambda job, log: self.jobs.append(job)
+        self.step()
+
+    def fresh(self):
+        return zoo.make(self._kind, self._seed).to(self.device)
+
+    @property
+    def store(self):
+        return self.tuner.target.store
+
+    def status(self):
+        return model_status(f"m/{self.tuner.deployment.version}", self.home)
+
+    def make_call(self, **shape):
+        call = getattr(zoo, self._kind).call(self.draw, **shape)
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), call)
+
+    def call(self, *args, **kwargs):
+        self.answered_by = "original"
+        with torch.inference_mode():
+            return self.model(*args, **kwargs)
+
+    def check(self, call=None, *, tolerance=1e-3, **shape):
+        """Make one call, compare it with the twin's answer, and return who answered."""
+        args, kwargs = call or self.make_call(**shape)
+        with torch.inference_mode():
+            twin_args, twin_kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+            expected = self.plain(*twin_args, **twin_kwargs)
+        found = self.call(*args, **kwargs)
+        assert type(found) is type(expected)
+        for a, b in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+            torch.testing.assert_close(a, b, atol=tolerance, rtol=tolerance, equal_nan=True)
+        return self.answered_by
+
+    def send(self, count=240, make=None, **shape):
+        for index in range(count):
+            args, kwargs = make() if make else self.make_call(**shape)
+            self.call(*args, **kwargs)
+            if index % 100 == 99:
+                self.step()
+        self.step()
+
+    def step(self):
+        self.tuner.keep()
+        self.tuner.follow()
+        self.tuner.keep()
+
+    def build(self):
+        """Carry out the build that is due, and adopt its result. Returns the status."""
+        self.jobs.clear()
+        self.step()
+        assert self.jobs, self.status()["why"]
+        journal = Journal(self.jobs[-1], self.store)
+        work = self.tuner.model.work_folder(self.tuner.target.id)
+        run_tasks({"model": self.fresh()}, self.tuner.model, journal, work)
+        journal.close()
+        shutil.rmtree(work)
+        self.jobs.clear()
+        self.step()
+        return self.status()
+
+    def tune(self, count=240, make=None, **shape):
+        self.send(count, make, **shape)
+        status = self.build()
+        assert status["state"] == "tuned", status["why"]
+        return status
+
+    def until(self, condition, seconds=240):
+        deadline = time.monotonic() + seconds
+        while True:
+            self.step()
+            if condition(status := self.status()):
+                return status
+            assert time.monotonic() < deadline, status["why"]
+            time.sleep(0.05)
+
+    def close(self):
+        self.tuner.launcher.stop()
+        if self.tuner.target:
+            self.tuner.target.adopter.drop(self.tuner.lanes)
+
+
+def candidates(status):
+    return {c["label"]: c for c in status["builds"][-1]["candidates"]}
