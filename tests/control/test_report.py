@@ -54,12 +54,12 @@ def page():
         candidate("fp8", "failed", None, None),
         candidate("fp16", "refuse", None, float("nan")),
     )
-    build = Build(trigger=MARKUP, started=100, finished=160, candidates=candidates)
+    build = Build(trigger=MARKUP, started=100, finished=160, reason=MARKUP, candidates=candidates)
     status = untouched_status() | {
         "why": MARKUP,
         "engine": engine | {"routes": [route]},
         "builds": [build.model_dump()],
-        "events": [{"time": 200, "what": MARKUP}],
+        "events": [{"time": time, "what": MARKUP} for time in (100, 160.1, 200)],
     }
     return render(status, [Calls(SIGNATURE, COUNTS)])
 
@@ -71,7 +71,7 @@ def shown(page, tmp_path_factory):
         profiles: all('.profile').map(g => [box(g.children[0]), box(g.children[3]), g.textContent]),
         latency: all('.latency rect').map(box),
         points: all('.point circle').map(box),
-        timeline: all('li time').map(e => e.textContent),
+        timeline: all('li').map(e => e.textContent),
         heading: all('h1')[0].textContent,
         foreign: all('script, img, link, [src], [href]').length,
         clipped: all('svg text').filter(e => {
@@ -105,6 +105,7 @@ def test_latency_candidates_and_timeline_are_in_proportion_and_in_order(shown):
     assert middle(refused) < middle(fp32) < middle(int8)
     assert refused["top"] < int8["top"] < fp32["top"]
     assert [time[14:19] for time in shown["timeline"]] == ["03:20", "02:40", "01:40"]
+    assert ["after 60 s" in entry for entry in shown["timeline"]] == [False, True, False]
     assert shown["clipped"] == []
 
 

@@ -23,6 +23,8 @@ from servetune.errors import ServeTuneError
 _PAUSE = 0.1
 # How long a model may go on recording with no builder, once it has seen every text.
 _PATIENCE = 60
+# How long a worker may take to have an undecided candidate judged on the last rows.
+_QUIET = 20
 # The archives take turns in blocks, so that both meet the same load with their weights in cache.
 _BLOCK = 25
 
@@ -82,9 +84,9 @@ class Run:
                 line.update(Text(f"{counts}. {status.get('why', '')}"))
                 if (stage := _stage(status)) != shown:
                     shown = stage
-                    self._console.print(f"{now - start:5.0f} s  {stage} ({counts})")
-                # Later texts may yet decide a candidate, so every text is sent at least once.
-                if is_settled(status) and now - active > 5:
+                    self._console.print(f"{now - start:5.0f} s  {median:>17}  {stage}")
+                # Later texts may yet decide a candidate: all are sent, and then a builder gets time.
+                if is_settled(status) and now - active > (_QUIET if _undecided(status) else 0):
                     break
                 if now - start > timeout or now - active > _PATIENCE:
                     break
@@ -102,8 +104,13 @@ class Run:
         return replies[BEFORE], replies[AFTER]
 
 
+def _undecided(status: Mapping[str, Any]) -> bool:
+    candidates = (each for build in status["builds"][-1:] for each in build["candidates"])
+    return any(candidate["verdict"] == "undecided" for candidate in candidates)
+
+
 def _stage(status: Mapping[str, Any]) -> str:
     engine, builder = status.get("engine"), status.get("builder")
-    serving = f"{engine['backend']} {engine['precision']} serves" if engine else "original serves"
+    serving = f"{engine['label'] if engine else 'original'} serves"
     doing = f"builder: {builder.get('stage') or 'starting'}" if builder else status.get("state")
     return f"{serving}; {doing or 'recording'}"

@@ -67,14 +67,14 @@ def run_demo(
             comparison = compare(*run.side_by_side(texts), truth)
             if properties:
                 _show_endpoint(console, server)
-            status = run.status() if is_settled(status) else status
+            settled, status = is_settled(status), run.status()
+            report = write_report(AFTER, folder / "report.html", home) if keep and status else None
 
         print_candidates(console, status)
         if comparison:
             print_comparison(console, comparison)
         console.print(f"Failed requests: {len(run.failures)} of {run.sent:,}")
-        if keep and status:
-            report = write_report(AFTER, folder / "report.html", home)
+        if report:
             command = f"SERVETUNE_HOME={shlex.quote(str(home))} servetune status {AFTER}"
             console.print(f"Report: {report}\nStatus: {command}", soft_wrap=True)
 
@@ -82,7 +82,7 @@ def run_demo(
     if run.failures:
         first = run.failures[0]
         raise ServeTuneError(f"A request failed with {first.status}: {first.text[:300]} {logs}")
-    if not is_settled(status):
+    if not (settled or is_settled(status)):
         raise ServeTuneError(
             f"Tuning came to no outcome. Give more texts, or raise --timeout. {logs}"
         )

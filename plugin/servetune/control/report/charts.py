@@ -118,7 +118,7 @@ def histogram(axis: Axis) -> Histogram:
     y = Scale(0, max(1, *binned.values()), top + (150 if len(binned) > 1 else 60), top)
     bars = [
         Bar(
-            x=x.at(first - 0.5),
+            x=x.at(first - 0.5 + 0.05 * step),
             width=round(0.9 * (x.at(first + step - 0.5) - x.at(first - 0.5)), 2),
             top=min(y.at(calls), y.start - 1),  # A rare size stays visible.
             sizes=f"{first}" if step == 1 else f"{first} to {first + step - 1}",

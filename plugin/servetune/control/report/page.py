@@ -88,15 +88,16 @@ def _recorded_calls(store: Store, name: str) -> list[Calls]:
 
 
 def _timeline(status: Mapping[str, Any]) -> list[tuple[float, str, str]]:
-    """Time, kind and text, the newest first."""
-    entries = [(event["time"], "event", event["what"]) for event in status["events"]]
+    """Time, kind and text, the newest first. The event that ends a build has its outcome."""
+    events = sorted(status["events"], key=lambda event: event["time"])
+    entries = [(event["time"], "event", event["what"]) for event in events]
     for build in status["builds"]:
-        entries.append((build["started"], "start", f"A build started: {build['trigger']}."))
-        if build["finished"]:
-            took = f"after {build['finished'] - build['started']:.0f} s"
-            text = f"The build ended {took}: {build['outcome']}. {build['reason']}"
-            entries.append((build["finished"], build["outcome"], text))
-    return sorted(entries, key=lambda entry: -entry[0])
+        for at, (moment, _, text) in enumerate(entries):
+            if 0 <= moment - build["finished"] < 5 and text.endswith(build["reason"]):
+                took = f"{build['outcome']}, after {build['finished'] - build['started']:.0f} s"
+                entries[at] = moment, build["outcome"], f"{text} ({took})"
+                break
+    return entries[::-1]
 
 
 def _moment(seconds: float) -> str:
