@@ -85,7 +85,7 @@ class Run:
                 if (stage := _stage(status)) != shown:
                     shown = stage
                     self._console.print(f"{now - start:5.0f} s  {median:>17}  {stage}")
-                # Later texts may yet decide a candidate: all are sent, and then a builder gets time.
+                # Later texts may decide a candidate: all are sent, and a builder gets time.
                 if is_settled(status) and now - active > (_QUIET if _undecided(status) else 0):
                     break
                 if now - start > timeout or now - active > _PATIENCE:
