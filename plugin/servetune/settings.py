@@ -99,7 +99,7 @@ class Settings(_Section):
     calibration: Annotated[Literal["auto", "max", "entropy", "percentile"], Word] = "auto"
     min_speedup: Amount = 1.1
     max_profiles: Annotated[Count, Field(le=32)] = 4
-    engine_memory: Size = ByteSize(4 * 10**9)
+    engine_memory: Size = ByteSize(2 * 10**9)
     padding_unused: bool = False
     gate: GateSettings = GateSettings()
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from servetune.control.archives import make_archive
+from servetune.control.archives import make_archive, wrap_archive
 from servetune.control.client import Client
 from servetune.control.server import TorchServe
 from servetune.errors import ServeTuneError
@@ -46,7 +46,11 @@ def server(tmp_path_factory):
     (folder / "echo.py").write_text(ECHO)
     make_archive(folder / "store" / "echo.mar", "echo", folder / "echo.py", [])
     models = {"echo": "echo.mar"}
-    with TorchServe(folder / "store", models, workdir=folder, env={"EXTRA": "1"}) as running:
+    env = {"EXTRA": "1", "SERVETUNE_HOME": str(folder / "home")}
+    properties = {"plugins_path": "missing"}  # As with config.properties in a fresh checkout.
+    with TorchServe(
+        folder / "store", models, workdir=folder, env=env, properties=properties
+    ) as running:
         yield running
 
 
@@ -84,6 +88,14 @@ def test_it_listens_on_loopback_only_and_wants_tokens(server):
     assert addresses == {("127.0.0.1", port) for port in server.ports.values()}
     assert Client(server.ports["management"]).request("GET", "/models").status == 400
     assert server.manage("GET", "/models").status == 200
+
+
+@pytest.mark.parametrize("form", ["wrapped.tar.gz", "wrapped"])
+def test_torchserve_loads_the_other_forms_that_wrap_writes(server, form):
+    wrap_archive(server.model_store / "echo.mar", server.model_store / form, {})
+    server.register(form, form)
+    reply = server.predict(form, "a")
+    assert (reply.json()["body"], reply.headers["X-ServeTune-Engine"]) == ("'a'", "original")
 
 
 def test_a_model_that_fails_to_load_is_explained_from_the_log(server):

@@ -60,7 +60,7 @@ def machine(tmp_path):
 def test_a_cpu_torch_that_pip_offers_comes_first_and_a_second_run_installs_nothing(machine):
     assert machine.installs("test", PIP_HAS="2.13.0+cpu, 2.9.1+cpu") == [
         "install torch==2.13.0+cpu",
-        "install --editable .[dev,tensorrt-rtx] tensorrt-rtx==1.4.0.76",
+        "install --editable .[dev,tensorrt-rtx] tensorrt-rtx>=1.7,<1.8",
     ]
     assert machine.installs("test") == machine.installs("demo") == []
 

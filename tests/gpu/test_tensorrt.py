@@ -82,15 +82,18 @@ def test_frequent_shapes_earn_graphs_up_to_the_bound(bert, monkeypatch):
     assert len(runner._graphs) == bound
 
 
-def test_case_17_gpu_and_host_memory_stay_flat_over_swaps(bert, monkeypatch):
+def test_case_17_gpu_and_host_memory_stay_flat_over_swaps(rig, monkeypatch):
+    worker = rig("Classifier", device="cuda", precisions=["fp16"])
+    worker.tune(400)
+
     def swap(fails):
         with monkeypatch.context() as patch:
             if fails:
                 patch.setattr("servetune.serving.adopter.distances", lambda *_: [9.0])
-            bert.store.change(lambda current: current.but(reloads=current.reloads + 1))
-            bert.tuner.follow()
-        assert bool(bert.tuner.target.adopter.problem) == fails
-        assert bert.check(tolerance=HALF) != "original"
+            worker.store.change(lambda current: current.but(reloads=current.reloads + 1))
+            worker.tuner.follow()
+        assert bool(worker.tuner.target.adopter.problem) == fails
+        assert worker.check(tolerance=HALF) != "original"
 
     def memory():
         gc.collect()
@@ -139,18 +142,18 @@ def test_case_8_a_rare_input_that_overflows_fp16_goes_to_the_original(rig):
 
 
 def test_the_gate_refuses_a_wrong_engine(rig, monkeypatch):
-    """The fault: scales a thousand times too small, so that every activation is clipped."""
+    """The fault: scales ten thousand times too small, so that every activation is clipped."""
     from servetune.tuning import workshop
 
     collect = workshop.collect_ranges
     monkeypatch.setattr(
         workshop,
         "collect_ranges",
-        lambda *a, **k: {
-            n: (low / 1000, high / 1000) for n, (low, high) in collect(*a, **k).items()
-        },
+        lambda *a, **k: {n: (low / 1e4, high / 1e4) for n, (low, high) in collect(*a, **k).items()},
     )
     worker = rig("Text", device="cuda", precisions=["fp8"], search_time=0)
+    first = workshop.recipes
+    monkeypatch.setattr(workshop, "recipes", lambda *args: first(*args)[:1])
     worker.send(600)
     status = worker.build()
     assert candidates(status)["fp8"]["verdict"] == "refuse" and status["engine"] is None

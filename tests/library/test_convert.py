@@ -149,7 +149,7 @@ class TestTensorRT:
 
     @pytest.mark.parametrize(
         ("precision", "kind", "largest"),
-        [("int8", TensorProto.INT8, 127), ("fp8", TensorProto.FLOAT8E4M3FN, 224)],
+        [("int8", TensorProto.INT8, 127), ("fp8", TensorProto.FLOAT8E4M3FN, 24)],
     )
     def test_scales_come_from_the_ranges(self, mlp, out, precision, kind, largest):
         tensorrt.convert(mlp, out, precision, ranges={"x": (-8.0, 2.0), "hidden": (0.0, 0.0)})

@@ -153,7 +153,7 @@ def choose_buckets(
     shapes = np.array(grid, dtype=np.int64)[:, None, :]
     exact = np.array([step is None for step in steps], dtype=bool)
     holds = np.where(exact, shapes == calls, shapes >= calls).all(axis=2)
-    plain = np.array([plain_cost(sizes) for sizes in points])
+    plain = np.array([plain_cost(sizes) for sizes in points], dtype=float)
     costs = np.where(holds, np.array([padded_cost(sizes) for sizes in grid])[:, None], plain)
     needs = np.array([memory(sizes) for sizes in grid])
 

@@ -14,15 +14,15 @@ from servetune.traffic.padding import Padding
 from servetune.tuning.race import draw_calls, stopwatch
 from servetune.tuning.study import Study
 
-_MOST_BUCKETS = 16
+_MOST_BUCKETS = 12
 _LENGTH_STEP = 8
 _TIMINGS = 9
 
 
 def with_buckets(
-    padding: Padding, study: Study, loaded: LoadedRoute, points: Points, memory: int
+    padding: Padding, study: Study, loaded: LoadedRoute, points: Points, memory: int, each: int
 ) -> Padding | None:
-    """None if no fixed shape would save time."""
+    """None if no fixed shape would save time. A shape takes `each` bytes besides its buffers."""
     envelope = loaded.route.envelope
     layout = envelope.layout
 
@@ -42,7 +42,7 @@ def with_buckets(
         while loaded.runner.maintain():
             pass
         replayed.append(min(stopwatch(loaded, call) for _ in range(_TIMINGS)))
-        scratch.append(loaded.runner.memory_for(tuple(t.shape for t in call)))
+        scratch.append(each + loaded.runner.memory_for(tuple(t.shape for t in call)))
 
     def curve(values: Sequence[float]) -> Callable[[Sizes], float]:
         line = _interpolation(list(probes), values)

@@ -22,7 +22,9 @@ from servetune.tuning.journal import Journal
 from servetune.tuning.reach import Reach
 from servetune.tuning.recipes import Recipe
 from servetune.tuning.study import Study
-from servetune.tuning.workshop import Workshop
+from servetune.tuning.workshop import Workshop, label_of
+
+_PROMISING = 0.97  # of the best speed so far, to be worth building for fixed shapes
 
 log = logging.getLogger("servetune")
 
@@ -51,7 +53,7 @@ class Pipeline:
         self._settings = journal.job.settings
         self._earlier = journal.earlier[study.signature.id]
         self._padding: Padding | None = None
-        self._first_gated = 0.0
+        self._first_gated = self._best_plain = 0.0
 
     def run(self) -> Attempt:
         study, journal, job = self._study, self._journal, self._journal.job
@@ -96,44 +98,45 @@ class Pipeline:
         return attempt
 
     def _try(self, recipe: Recipe) -> tuple[CandidateReport, bool]:
-        """With its padding cut or added, where that is proved harmless, or else as it is."""
-        contest, workshop = self._contest, self._workshop
-        self._journal.stage(f"building {recipe.label}")
-        padding = self._padding
+        """The candidate as it is, and then at fixed shapes if it is accurate and among the best."""
+        report, fast = self._enter(recipe, None)
+        speedup = report.speedup or 0.0
+        if report.verdict in ("pass", "undecided"):
+            self._best_plain = max(self._best_plain, speedup)
+            if self._padding and speedup >= _PROMISING * self._best_plain:
+                self._enter(recipe, self._padding)
+        return report, fast
+
+    def _enter(self, recipe: Recipe, padding: Padding | None) -> tuple[CandidateReport, bool]:
+        contest, workshop, label = self._contest, self._workshop, label_of(recipe, padding)
+        self._journal.stage(f"building {label}")
         try:
             route, folder = workshop.make(recipe, padding)
         except (Conflict, StoreError, OSError):
             raise
         except Exception as error:
-            log.exception("Candidate %s failed.", recipe.label)
-            label = recipe.label + ("+pad" if padding else "")
+            log.exception("Candidate %s failed.", label)
             return contest.report(label, recipe.precision, "failed", one_line(error)), False
         if workshop.cut:
-            route = route.but(label=f"{route.label}+cut", cut=workshop.cut)
+            route = route.but(label=f"{label}+cut", cut=workshop.cut)
         waiting, started = len(contest.pending), time.time()
-        result = contest.enter(route, folder, workshop.reach)
+        report, fast = contest.enter(route, folder, workshop.reach)
         if len(contest.pending) > waiting:
             self._first_gated = self._first_gated or started
-        if workshop.padding and result[0].verdict in ("pass", "undecided"):
-            self._padding = self._choose_padding(route, folder)
-            if self._padding:
-                result = self._try(recipe)
-                if result[0].verdict in ("failed", "refuse"):
-                    self._padding = None
+        if workshop.padding and report.verdict in ("pass", "undecided"):
+            self._padding, workshop.padding = self._choose(workshop.padding, route, folder), None
         shutil.rmtree(folder)
-        return result
+        return report, fast
 
-    def _choose_padding(self, route: Route, folder: Path) -> Padding | None:
-        """Once, with the first engine that works: all later candidates pad in the same way."""
+    def _choose(self, padding: Padding, route: Route, folder: Path) -> Padding | None:
+        """The fixed shapes are chosen once, by timing the first engine that works."""
         workshop = self._workshop
-        padding, workshop.padding = workshop.padding, None
-        if padding is None or len(workshop.points) < 2:
-            return None
-        self._journal.stage("choosing shapes to pad to")
+        each = route.artifact.size if workshop.plan_per_profile else 0
+        self._journal.stage("choosing fixed shapes")
         loaded = self._contest.load(route, folder)
         try:
             memory = self._settings.engine_memory
-            return with_buckets(padding, self._study, loaded, workshop.points, memory)
+            return with_buckets(padding, self._study, loaded, workshop.points, memory, each)
         except Declined:
             return None
         finally:

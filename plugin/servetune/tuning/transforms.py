@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from torch import Tensor
 
@@ -88,12 +89,15 @@ def _any_length(export: Export, axis: str) -> bool:
     )
 
 
-def find_padding(study: Study, export: Export) -> Padding | None:
-    """The axes that can be padded, with no buckets yet; None if there are none."""
+def find_padding(study: Study, export: Export) -> Padding:
+    """The axes that can be padded, with no buckets yet. With none, shapes must match exactly."""
     envelope, mask = export.envelope, study.outputs.mask
     layout, witnesses = envelope.layout, _witnesses(study, export)
-    if any("?" in dims for dims in export.outputs) or not witnesses:
-        return None
+    if (
+        any("?" in dims for dims in export.outputs)
+        or len(set(map(attrgetter("shapes"), study.calls))) < 2
+    ):
+        witnesses = []
 
     def proved(axis: str) -> bool:
         index = layout.axes.index(axis)
@@ -114,6 +118,4 @@ def find_padding(study: Study, export: Export) -> Padding | None:
 
     wanted = [BATCH if study.outputs.batched else None, _sequence_axis(study, export)]
     axes = tuple(axis for axis in wanted if axis and axis in layout.axes and proved(axis))
-    if not axes:
-        return None
     return Padding(layout=layout, axes=axes, buckets=(), outputs=export.outputs, mask=mask)

@@ -6,17 +6,21 @@ here is loaded by the builder itself.
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from servetune.backends import ENGINE_FILE, ONNXRUNTIME
 from servetune.data import Data
 from servetune.errors import ServeTuneError, one_line
 from servetune.store.manifests import Route
+from servetune.traffic.profile import Profile
 from servetune.tuning.process import settle
 
 
@@ -82,6 +86,8 @@ def _build_plan(trial: Trial, engine: Path) -> None:
 
     from servetune.backends.tensorrt.build import BuildOptions, build_plan, has_timing_cache
     from servetune.backends.tensorrt.convert import convert
+    from servetune.backends.tensorrt.engine import plan_path
+    from servetune.backends.tensorrt.library import is_rtx
     from servetune.backends.tensorrt.modelopt import quantize_with_modelopt
     from servetune.tuning.calibration.sets import CalibrationSet
 
@@ -104,7 +110,36 @@ def _build_plan(trial: Trial, engine: Path) -> None:
         workspace=min(trial.memory, torch.cuda.mem_get_info()[0] // 4),
         timing_cache=trial.timing_cache if has_timing_cache() else None,
     )
-    build_plan(trial.converted, engine, trial.route.envelope.profiles, options)
+    profiles = trial.route.envelope.profiles
+    if not is_rtx() or len(profiles) == 1:
+        build_plan(trial.converted, engine, profiles, options)
+        return
+
+    # TensorRT-RTX holds the interpreter for a tenth of a second to select any profile but a
+    # plan's first, which would stall requests. So each profile gets a plan of its own.
+    plans = [plan_path(engine, number) for number in range(len(profiles))]
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(trial.threads, spawn, settle, (os.getpid(),)) as pool:
+        builds = [
+            pool.submit(_build_alone, trial.converted, plan, profile, options, trial.device)
+            for plan, profile in zip(plans, profiles, strict=True)
+        ]
+        for build in builds:
+            build.result()
+
+
+def _build_alone(source: Path, plan: Path, profile: Profile, options: Any, device: str) -> None:
+    """Build a plan of one profile, and compile its kernels."""
+    import torch
+
+    from servetune.backends.tensorrt.build import build_plan
+    from servetune.backends.tensorrt.engine import LoadedEngine
+
+    build_plan(source, plan, [profile], options)
+    torch.cuda.set_device(device)
+    loaded = LoadedEngine(plan)
+    loaded.context(0, torch.cuda.current_stream(), specialize=True)
+    loaded.save_kernels(plan.parent)
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from servetune.backends import ONNXRUNTIME, TENSORRT, graph
 from servetune.backends.graph import Feed
+from servetune.backends.tensorrt.library import is_rtx
 from servetune.data import Data, digest
 from servetune.errors import ServeTuneError
 from servetune.model.route import Cutter
@@ -46,6 +47,12 @@ class Scales(Data):
     ranges: dict[str, tuple[float, float]]
 
 
+def label_of(recipe: Recipe, padding: Padding | None) -> str:
+    if padding is None:
+        return recipe.label
+    return recipe.label + ("+pad" if padding.axes else "+exact")
+
+
 class Workshop:
     def __init__(self, study: Study, reach: Reach, job: Job, store: TargetStore, work: Path):
         self._study, self.reach, self._job, self._store, self._work = study, reach, job, store, work
@@ -59,7 +66,9 @@ class Workshop:
         self._cutter = self.cut and Cutter(self.cut, reach.layout)
         self.points = self._points()
         wide = export.envelope.boxes[-1]
-        boxes = fit_boxes(self.points, wide, settings.max_profiles)
+        # TensorRT-RTX specializes kernels for each frequent shape; only a fixed profile beats that.
+        self.plan_per_profile = not on_cpu and is_rtx()
+        boxes = fit_boxes(self.points, wide, 1 if self.plan_per_profile else settings.max_profiles)
         self.envelope = export.envelope.but(boxes=tuple(map(self._valid, boxes)))
         self._feeds = self._calibration_feeds()
         self._scales: dict[str, Scales] = {}
@@ -166,7 +175,7 @@ class Workshop:
             envelope = envelope.but(boxes=(*exact, envelope.boxes[-1]))
         route = Route(
             signature=self._study.signature,
-            label=recipe.label + ("+pad" if padding else ""),
+            label=label_of(recipe, padding),
             backend=self.backend,
             precision=recipe.precision,
             artifact=_UNBUILT,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import mmap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,9 @@ import torch
 
 from servetune.backends.tensorrt.library import describe, is_rtx, load_library
 from servetune.errors import ServeTuneError
-from servetune.traffic.layout import Shapes
-from servetune.traffic.profile import Profile, tightest
+from servetune.traffic.profile import Profile
 
-KERNEL_CACHE = "kernels.cache"
+_KERNEL_CACHE = ".kernels"
 
 _DTYPES = {
     "FLOAT": torch.float32,
@@ -28,6 +29,15 @@ _DTYPES = {
 _logger: Any = None  # TensorRT keeps the first logger that it is given, so it must outlive all
 
 
+def plan_path(main: Path, number: int) -> Path:
+    """An engine may be several plans of the same network, each with profiles of its own."""
+    return main.with_name(f"{main.name}.{number}") if number else main
+
+
+def plan_paths(main: Path) -> list[Path]:
+    return list(itertools.takewhile(Path.exists, (plan_path(main, n) for n in itertools.count())))
+
+
 class LoadedEngine:
     """Lives on the CUDA device that is current when it is made."""
 
@@ -36,7 +46,10 @@ class LoadedEngine:
         trt = self._trt = load_library()
         _logger = _logger or trt.Logger(trt.Logger.ERROR)
         self._runtime = trt.Runtime(_logger)
-        engine = self._engine = self._runtime.deserialize_cuda_engine(plan.read_bytes())
+        self._cache_name = plan.name + _KERNEL_CACHE
+        # Mapped, not read: freeing so large a `bytes` would hold the interpreter.
+        with plan.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            engine = self._engine = self._runtime.deserialize_cuda_engine(data)
         if engine is None:
             raise ServeTuneError(
                 f"{describe()} cannot load this engine on {torch.cuda.get_device_name()}. "
@@ -59,7 +72,7 @@ class LoadedEngine:
         self._kernels: Any = None
         self._configs: dict[bool, Any] = {}
         if is_rtx():
-            self._configure_compiler(plan.with_name(KERNEL_CACHE))
+            self._configure_compiler(plan.with_name(self._cache_name))
 
     def _configure_compiler(self, cache: Path) -> None:
         """TensorRT-RTX compiles kernels at load. A request must never be the one to wait."""
@@ -80,10 +93,7 @@ class LoadedEngine:
 
     def save_kernels(self, folder: Path) -> None:
         if self._kernels is not None:
-            (folder / KERNEL_CACHE).write_bytes(bytes(self._kernels.serialize()))
-
-    def profile_for(self, shapes: Shapes) -> int | None:
-        return tightest(self.profiles, dict(zip(self.inputs, shapes, strict=True)))
+            (folder / self._cache_name).write_bytes(bytes(self._kernels.serialize()))
 
     def scratch_bytes(self, profile: int) -> int:
         return int(self._engine.get_device_memory_size_for_profile_v2(profile))

@@ -2,7 +2,8 @@
 
 ModelOpt decides which convolutions are worth it, but its quantizer does not place the pairs: it
 insists on calibrating again, also quantizes attention's products and residual sums, which costs
-transformers their accuracy, and patches ONNX Runtime's quantizer for the whole process.
+transformers their accuracy, and patches ONNX Runtime's quantizer for the whole process. Its own
+placement is tried too, as the `-modelopt` candidates, where these fail.
 """
 
 from __future__ import annotations
@@ -19,9 +20,9 @@ from servetune.backends import graph
 from servetune.backends.graph import Ranges
 from servetune.backends.weights import has_range, nothing_to_quantize, quantizable_nodes
 
-_LARGEST = {"int8": 127.0, "fp8": 448.0}
-# Room above the calibrated range costs a floating-point format none of its precision.
-_HEADROOM = {"int8": 1.0, "fp8": 2.0}
+# What the largest value becomes. FP8 reaches 448, but room above costs a floating-point format
+# none of its precision, and some kernels hold the sum of unscaled products in FP16.
+_LARGEST = {"int8": 127.0, "fp8": 24.0}
 # Scales end up in FP16, where a smaller one is subnormal and its reciprocal may overflow.
 _SMALLEST_SCALE = float(np.finfo(np.float16).tiny)
 _OPSET, _IR_VERSION = 19, 9  # The first with FP8, and with FP16 scales.
@@ -80,7 +81,7 @@ class _Pairs:
         self._made: set[str] = set()
 
     def activation(self, name: str, ranges: Ranges, float_type: int) -> str:
-        peak = max(map(abs, ranges[name])) * _HEADROOM[self._precision]
+        peak = max(map(abs, ranges[name]))
         return self._pair(name, name, np.array(peak), float_type)
 
     def weight(self, tensor: TensorProto, axis: int) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,17 +13,19 @@ from typing import Any
 import torch
 
 from servetune.backends.runner import CLOSED, Declined, Limits
-from servetune.backends.tensorrt.engine import LoadedEngine, enqueue
+from servetune.backends.tensorrt.engine import LoadedEngine, enqueue, plan_paths
 from servetune.backends.tensorrt.graph import Graph, Seat
 from servetune.backends.tensorrt.guards import Extremes
 from servetune.errors import ServeTuneError, one_line
 from servetune.traffic.drift import OUTSIDE_PROFILES
 from servetune.traffic.layout import Shapes
 from servetune.traffic.padding import Padding
+from servetune.traffic.profile import tightest
 
 MAX_GRAPHS = 32
 _SIGHTINGS = 8  # calls of one shape before it earns a graph
 _MAX_SHAPES = 4096
+_BREATH = 0.01
 
 log = logging.getLogger("servetune")
 _streams: dict[torch.device, tuple[torch.cuda.Stream, torch.cuda.Stream]] = {}
@@ -67,33 +70,38 @@ class TensorRTRunner:
             self._load(plan)
 
     def _load(self, plan: Path) -> None:
-        engine = self._engine = LoadedEngine(plan)
-        self.input_names: Sequence[str] = engine.inputs
-        self.output_names: Sequence[str] = engine.outputs
+        self._engines = [LoadedEngine(path) for path in plan_paths(plan) or [plan]]
+        first = self._engines[0]
+        self.input_names: Sequence[str] = first.inputs
+        self.output_names: Sequence[str] = first.outputs
+        self._profiles = [profile for engine in self._engines for profile in engine.profiles]
+        self._owners = [(e, index) for e in self._engines for index in range(len(e.profiles))]
         self._extremes = None
         if self._limits is not None:
-            dtypes = [engine.dtypes[name] for name in (*engine.inputs, *engine.outputs)]
+            dtypes = [first.dtypes[name] for name in (*first.inputs, *first.outputs)]
             self._extremes = Extremes(dtypes, self._limits, self._device)
-        padded = self._padding.buckets if self._padding else ()
-        buckets = [self._padding.layout.shapes(sizes) for sizes in padded if self._padding]
+
+        padding = self._padding
+        buckets = [padding.layout.shapes(sizes) for sizes in padding.buckets] if padding else []
         # A profile that is just one bucket needs no context besides that of its graph.
-        plain = [
-            index
-            for index, profile in enumerate(engine.profiles)
-            if not any(
-                all(r.min == r.max == s for r, s in zip(profile.values(), bucket, strict=True))
-                for bucket in buckets
-            )
-        ]
-        needed = max([1, *map(engine.scratch_bytes, plain)])
+        plain = {
+            number: self._owners[number]
+            for number, profile in enumerate(self._profiles)
+            if any(r.min != r.max for r in profile.values())
+            or tuple(r.opt for r in profile.values()) not in buckets
+        }
+        needed = max([1, *(engine.scratch_bytes(index) for engine, index in plain.values())])
         self._scratch = torch.empty(needed, dtype=torch.uint8, device=self._device)
         with _capturing:
-            for index in plain:
+            for number, (engine, index) in plain.items():
                 context = engine.context(index, self._streams[0], specialize=False)
                 context.set_device_memory(self._scratch.data_ptr(), needed)
-                self._contexts[index] = context
+                self._contexts[number] = context
         for shapes in buckets:
             self._capture(shapes)
+
+    def _profile_for(self, shapes: Shapes) -> int | None:
+        return tightest(self._profiles, dict(zip(self.input_names, shapes, strict=True)))
 
     def run(
         self, inputs: Sequence[torch.Tensor], shapes: Shapes | None = None
@@ -126,7 +134,7 @@ class TensorRTRunner:
         elif self._padding and (bucket := self._padding.bucket(shapes)):
             seat = self._graphs[bucket].seat(shapes, self._padding.windows(shapes))
         else:
-            _remember(self._profile_of, shapes, self._engine.profile_for(shapes))
+            _remember(self._profile_of, shapes, self._profile_for(shapes))
             return None
         _remember(self._seats, shapes, seat)
         return seat
@@ -139,7 +147,7 @@ class TensorRTRunner:
             raise Declined(OUTSIDE_PROFILES)
         _remember(self._sightings, shapes, self._sightings[shapes] + 1)
         bound = [_bindable(tensor) for tensor in inputs]
-        outputs = self._engine.bind(self._contexts[profile], bound)
+        outputs = self._owners[profile][0].bind(self._contexts[profile], bound)
         enqueue(self._contexts[profile], stream)
         if self._extremes:
             self._extremes.measure([*bound, *outputs])
@@ -168,19 +176,20 @@ class TensorRTRunner:
         return True
 
     def _capture(self, shapes: Shapes) -> None:
-        profile = self._engine.profile_for(shapes)
+        profile = self._profile_for(shapes)
         if profile is None:
             raise ServeTuneError(f"No profile of the engine holds shapes {shapes}.")
         mask = self._padding.mask if self._padding else None
         with _capturing:
-            graph = Graph(self._engine, profile, shapes, self._limits, mask, self._streams)
+            graph = Graph(*self._owners[profile], shapes, self._limits, mask, self._streams)
         self._graphs[shapes] = graph
 
     def memory_for(self, shapes: Shapes) -> int:
         return self._graphs[shapes].size if shapes in self._graphs else 0
 
     def save_cache(self, folder: Path) -> None:
-        self._engine.save_kernels(folder)
+        for engine in self._engines:
+            engine.save_kernels(folder)
 
     def close(self) -> None:
         with self._lock:
@@ -189,11 +198,16 @@ class TensorRTRunner:
             self._closed = True
         self._seats.clear()
         with torch.cuda.device(self._index):
-            # One at a time, so that other threads get the interpreter in between.
+            self._owners.clear()
+            # Each destructor holds the interpreter, so requests get a turn between two.
             for held in (self._graphs, self._contexts):
                 while held:
                     held.popitem()
-            del self._engine, self._scratch, self._extremes
+                    time.sleep(_BREATH)
+            while self._engines:
+                self._engines.pop()
+                time.sleep(_BREATH)
+            del self._scratch, self._extremes
 
 
 def _bindable(tensor: torch.Tensor) -> torch.Tensor:

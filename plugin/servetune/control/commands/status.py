@@ -44,7 +44,7 @@ def _table(console: Console, columns: list[str], rows: list[list[object]]) -> No
 
 
 def _details(console: Console, found: dict[str, Any]) -> None:
-    facts = [
+    facts: list[list[Any]] = [
         ["hardware", found["hardware"] or None],
         ["recorded", f"{found['rows']} rows"],
         ["calls", f"{found['calls']}, {found['engine_share']:.1%} of them served by an engine"],

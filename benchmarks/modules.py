@@ -1,0 +1,243 @@
+"""The module call: ServeTune against its peers, interleaved in one process.
+
+    python -m benchmarks.modules distilbert/padded resnet/single --texts FILE --images DIR
+
+It runs on the GPU if there is one, and otherwise on one thread of the CPU.
+"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import math
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from benchmarks import peers
+from benchmarks.peers import Inputs, Peer
+from benchmarks.workloads import PADDED_LENGTH, Workload, add_arguments, record
+from servetune.accuracy.evidence import Evidence
+from servetune.accuracy.verdict import judge
+from servetune.control.archives import make_archive, wrap_archive
+from servetune.control.demo.run import is_settled
+from servetune.control.status import model_status
+from servetune.model.answers import answer, rows_first
+from servetune.model.user_handler import fresh_context
+from servetune.serving.handler import TunedHandler
+
+OURS = "ServeTune"
+_EXACT_SHAPES = 5
+
+
+def module_calls(workload: Workload, device: torch.device) -> list[Inputs]:
+    batches = [body if isinstance(body, list) else [body] for body in workload.requests()]
+    if workload.is_text:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(workload.source)
+        fixed = {"padding": "max_length", "max_length": PADDED_LENGTH}
+        padding = fixed if workload.traffic == "padded" else {"padding": "longest"}
+        coded = (tokenizer(b, truncation=True, return_tensors="pt", **padding) for b in batches)
+        return [{k: c[k].to(device) for k in ("attention_mask", "input_ids")} for c in coded]
+    usual = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    mean, deviation = map(torch.tensor, ((0.5,) * 3,) * 2 if workload.model == "vit" else usual)
+
+    def pixels(body: bytes) -> torch.Tensor:
+        values = torch.from_numpy(np.array(Image.open(io.BytesIO(body)))) / 255
+        return ((values - mean) / deviation).permute(2, 0, 1)
+
+    return [{"pixel_values": torch.stack([*map(pixels, batch)]).to(device)} for batch in batches]
+
+
+class Bench:
+    """One workload. `prepare` builds every contender; `measure` wants a quiet machine."""
+
+    def __init__(self, workload: Workload, folder: Path) -> None:
+        self.workload, self.folder = workload, folder
+        self.on_gpu = torch.cuda.is_available()
+        self.device = torch.device("cuda:0" if self.on_gpu else "cpu")
+        self.calls = module_calls(workload, self.device)
+        rows = sum(len(next(iter(call.values()))) for call in self.calls) / len(self.calls)
+        count = 32 if self.on_gpu else 12 if rows > 1 or not workload.is_text else 64
+        self.timed = self.calls[1 :: (len(self.calls) // count) | 1][:count]
+        self.contenders: dict[str, Peer] = {}
+        self.limits: list[tuple[Inputs, Callable[[], None]]] = []
+
+    def _tune(self) -> None:
+        """The real worker and builder, told to start once they have seen the whole pass."""
+        workload, folder = self.workload, self.folder
+        os.environ["SERVETUNE_HOME"] = str(folder / "home")
+        make_archive(folder / "plain", "model", workload.handler, [workload.save(folder / "saved")])
+        wrap_archive(folder / "plain", folder / "tuned", {"min_samples": 4096} | workload.settings)
+        sys.path.insert(0, str(folder / "tuned"))
+        handler = TunedHandler(fresh_context("m", folder / "tuned", 0 if self.on_gpu else None, 1))
+        self.tuner = handler.tuner
+        tuned = peers.eager(self.tuner.interceptors[0].module)
+        self.references = []
+        for call in self.calls:
+            self.references.append([output.cpu() for output in tuned(call)])
+            while any(lane.room < 8 or lane.room_bytes < 2**25 for lane in self.tuner.lanes):
+                time.sleep(0.05)
+        time.sleep(1)
+        self.tuner.settings = self.tuner.settings.model_copy(update={"min_samples": 300})
+        self.contenders[OURS] = tuned
+
+    def _await(self, condition: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
+        while not condition(status := model_status("m")):
+            if status["state"] == "untuned":
+                raise SystemExit(status["why"])
+            time.sleep(1)
+        return status
+
+    def prepare(self) -> None:
+        self._tune()
+        plain = self.workload.load().to(self.device)
+        found = self.contenders
+        found["eager"], found["torch.compile"] = (
+            peers.eager(plain),
+            peers.compiled(plain, self.on_gpu),
+        )
+        for call in self.timed * (3 if self.on_gpu else 1):
+            found["torch.compile"](call)
+
+        def export():
+            return [
+                a.export for a in self.tuner.target.store.ledger().attempts.values() if a.export
+            ]
+
+        self._await(lambda _: export())
+        graph = self.tuner.target.store.fetch(export()[0].artifact) / "model.onnx"
+        if self.on_gpu:
+            by_size = sorted(self.timed, key=lambda call: next(iter(call.values())).numel())
+            spaced = by_size[len(by_size) // (2 * _EXACT_SHAPES) :: len(by_size) // _EXACT_SHAPES]
+            exact = [*{next(iter(c.values())).shape: c for c in spaced[:_EXACT_SHAPES]}.values()]
+            found["hand-built TensorRT"], replays = peers.tensorrt_peers(
+                graph, self.calls, self.timed, exact, self.folder
+            )
+            self.limits = list(zip(exact, replays, strict=True))
+        else:
+            convolutional = self.workload.model == "resnet"
+            found["ONNX Runtime FP32"] = peers.onnx_runtime(graph)
+            found["ONNX Runtime INT8"] = peers.hand_quantized(
+                graph, self.calls, convolutional, self.folder
+            )
+            found["OpenVINO"] = peers.open_vino(graph)
+        self.status = self._await(lambda status: status["builds"] and is_settled(status))
+        published = next(e["id"] for e in self.status["engines"] if e["published"])
+        self.status = self._await(lambda status: status["engine"]["id"] == published)
+
+    def accuracy(self, name: str) -> dict[str, Any]:
+        """The gate's verdict on the traffic; ServeTune's is the one on its held-out rows."""
+        route = self.tuner.target.adopter.engine.routes[0]
+        if name == OURS:
+            return {"verdict": "pass", "rows": route.rows, "figures": route.figures}
+        outputs, evidence = route.outputs, Evidence()
+        pairs = list(zip(self.calls, self.references, strict=True))
+        if self.on_gpu:  # other shapes would each need a compilation
+            shapes = {tuple(t.shape for t in call.values()) for call in self.timed}
+            pairs = [pair for pair in pairs if tuple(t.shape for t in pair[0].values()) in shapes]
+        for call, reference in pairs:
+            original = answer(list(call.values()), reference, True, outputs.mask)
+            evidence.add(outputs.rules, original, rows_first(self.contenders[name](call), True))
+            verdict = judge(evidence, self.tuner.settings.gate)
+            if verdict.outcome != "undecided" and evidence.rows >= 64:
+                break
+        return {"verdict": verdict.outcome, "rows": evidence.rows, "figures": verdict.figures}
+
+    def interleave(self, runs: Sequence[Sequence[Callable[[], Any]]], rounds: int) -> np.ndarray:
+        """Milliseconds by round, call and contender. Each is called once before it is timed."""
+        times = np.empty((rounds + 1, len(runs), len(runs[0])))
+        for turn, index, place in np.ndindex(times.shape):
+            which = (place + turn) % times.shape[2]
+            if self.on_gpu:
+                runs[index][which]()
+                torch.cuda.synchronize()
+            started = time.perf_counter()
+            runs[index][which]()
+            if self.on_gpu:
+                torch.cuda.current_stream().synchronize()
+            times[turn, index, which] = 1e3 * (time.perf_counter() - started)
+        return times[1:]
+
+    def measure(self) -> dict[str, Any]:
+        names = list(self.contenders)
+        runs = [[partial(self.contenders[name], call) for name in names] for call in self.timed]
+        times = self.interleave(runs, 9 if self.on_gpu else 5)
+        means, typical = times.mean(axis=1), np.median(times, axis=0).mean(axis=0)
+        ratios = means / means[:, :1]
+        result: dict[str, Any] = {"engine": self.status["engine"]["label"], "contenders": {}}
+        for index, name in enumerate(names):
+            result["contenders"][name] = {
+                "ms": float(typical[index]),
+                "ratio": float(typical[index] / typical[0]),
+                "ratio_range": [float(ratios[:, index].min()), float(ratios[:, index].max())],
+                **self.accuracy(name),
+            }
+        if self.limits:
+            runs = [[partial(self.contenders[OURS], call), replay] for call, replay in self.limits]
+            ours, limit = np.median(self.interleave(runs, 30), axis=0).T
+            shapes = [str(tuple(next(iter(call.values())).shape)) for call, _ in self.limits]
+            result["limit"] = dict(
+                zip(shapes, zip(ours.tolist(), limit.tolist(), strict=True), strict=True)
+            )
+            result["over_limit"] = math.exp(np.log(ours / limit).mean())
+        result["candidates"] = [c for build in self.status["builds"] for c in build["candidates"]]
+        return result
+
+
+def show(name: str, result: dict[str, Any]) -> None:
+    print(f"\n{name}: {result['engine']}")
+    for c in result["candidates"]:
+        print(f"  candidate {c['label']}: {c['verdict']}, {c['speedup']}x, {c['reason']}")
+    for contender, found in result["contenders"].items():
+        low, high = found["ratio_range"]
+        print(
+            f"{contender:20} {found['ms']:9.3f} ms {found['ratio']:6.2f}x "
+            f"({low:.2f} to {high:.2f}) {found['verdict']} on {found['rows']} rows",
+            found["figures"],
+        )
+    if "limit" in result:
+        print(f"{result['over_limit']:.2f} times the limit; (ours, limit) in ms: {result['limit']}")
+
+
+def arguments() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="+", metavar="MODEL/TRAFFIC")
+    add_arguments(parser)
+    return parser
+
+
+def run(
+    name: str, options: argparse.Namespace, when_ready: Callable[[], Any] = nullcontext
+) -> None:
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, torch.inference_mode():
+        bench = Bench(Workload(name, options), Path(scratch))
+        bench.prepare()
+        with when_ready():
+            result = bench.measure()
+        show(name, result)
+        record(options, {"benchmark": "modules", "workload": name, **result}, bench.device)
+
+
+def main() -> None:
+    options = arguments().parse_args()
+    for name in options.workloads:  # each in a fresh process: a tuner runs until its process ends
+        process = multiprocessing.get_context("spawn").Process(target=run, args=(name, options))
+        process.start()
+        process.join()
+
+
+if __name__ == "__main__":
+    main()
