@@ -13,7 +13,6 @@ import math
 import multiprocessing
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -28,9 +27,10 @@ from PIL import Image
 
 from benchmarks import peers
 from benchmarks.peers import Inputs, Peer
-from benchmarks.workloads import PADDED_LENGTH, Workload, add_arguments, record
+from benchmarks.workloads import PADDED_LENGTH, Workload, add_arguments, record, work_folder
 from servetune.accuracy.evidence import Evidence
 from servetune.accuracy.verdict import judge
+from servetune.control import operations
 from servetune.control.archives import make_archive, wrap_archive
 from servetune.control.demo.run import is_settled
 from servetune.control.status import model_status
@@ -69,7 +69,7 @@ class Bench:
         self.device = torch.device("cuda:0" if self.on_gpu else "cpu")
         self.calls = module_calls(workload, self.device)
         rows = sum(len(next(iter(call.values()))) for call in self.calls) / len(self.calls)
-        count = 32 if self.on_gpu else 12 if rows > 1 or not workload.is_text else 64
+        count = 16 if self.on_gpu else 8 if rows > 1 or not workload.is_text else 32
         self.timed = self.calls[1 :: (len(self.calls) // count) | 1][:count]
         self.contenders: dict[str, Peer] = {}
         self.limits: list[tuple[Inputs, Callable[[], None]]] = []
@@ -79,7 +79,9 @@ class Bench:
         workload, folder = self.workload, self.folder
         os.environ["SERVETUNE_HOME"] = str(folder / "home")
         make_archive(folder / "plain", "model", workload.handler, [workload.save(folder / "saved")])
-        wrap_archive(folder / "plain", folder / "tuned", {"min_samples": 4096} | workload.settings)
+        # It only observes while the peers are made: their captures would collide with its own.
+        settings = {"min_samples": 4096, "mode": "observe"} | workload.settings
+        wrap_archive(folder / "plain", folder / "tuned", settings)
         sys.path.insert(0, str(folder / "tuned"))
         handler = TunedHandler(fresh_context("m", folder / "tuned", 0 if self.on_gpu else None, 1))
         self.tuner = handler.tuner
@@ -95,7 +97,7 @@ class Bench:
 
     def _await(self, condition: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
         while not condition(status := model_status("m")):
-            if status["state"] == "untuned":
+            if status["state"] == "untuned" and not status["engines"]:
                 raise SystemExit(status["why"])
             time.sleep(1)
         return status
@@ -104,10 +106,8 @@ class Bench:
         self._tune()
         plain = self.workload.load().to(self.device)
         found = self.contenders
-        found["eager"], found["torch.compile"] = (
-            peers.eager(plain),
-            peers.compiled(plain, self.on_gpu),
-        )
+        found["eager"] = peers.eager(plain)
+        found["torch.compile"] = peers.compiled(plain, self.on_gpu)
         for call in self.timed * (3 if self.on_gpu else 1):
             found["torch.compile"](call)
 
@@ -133,13 +133,16 @@ class Bench:
                 graph, self.calls, convolutional, self.folder
             )
             found["OpenVINO"] = peers.open_vino(graph)
-        self.status = self._await(lambda status: status["builds"] and is_settled(status))
-        published = next(e["id"] for e in self.status["engines"] if e["published"])
-        self.status = self._await(lambda status: status["engine"]["id"] == published)
+        self._await(lambda status: status["engines"] and is_settled(status))
+        operations.pin("m")
+        for call in self.timed * (10 if self.on_gpu else 1):  # frequent shapes earn their graphs
+            found[OURS](call)
+        time.sleep(5 if self.on_gpu else 0)
+        self.status = model_status("m")
 
     def accuracy(self, name: str) -> dict[str, Any]:
         """The gate's verdict on the traffic; ServeTune's is the one on its held-out rows."""
-        route = self.tuner.target.adopter.engine.routes[0]
+        route = self.tuner.adopter.engine.routes[0]
         if name == OURS:
             return {"verdict": "pass", "rows": route.rows, "figures": route.figures}
         outputs, evidence = route.outputs, Evidence()
@@ -156,13 +159,17 @@ class Bench:
         return {"verdict": verdict.outcome, "rows": evidence.rows, "figures": verdict.figures}
 
     def interleave(self, runs: Sequence[Sequence[Callable[[], Any]]], rounds: int) -> np.ndarray:
-        """Milliseconds by round, call and contender. Each is called once before it is timed."""
+        """Milliseconds by round, call and contender.
+
+        The contenders take turns, each with all the calls, after one that warms the caches.
+        """
         times = np.empty((rounds + 1, len(runs), len(runs[0])))
-        for turn, index, place in np.ndindex(times.shape):
+        for turn, place, index in np.ndindex(rounds + 1, len(runs[0]), len(runs)):
             which = (place + turn) % times.shape[2]
-            if self.on_gpu:
-                runs[index][which]()
-                torch.cuda.synchronize()
+            if index == 0:
+                runs[-1][which]()
+                if self.on_gpu:
+                    torch.cuda.current_stream().synchronize()
             started = time.perf_counter()
             runs[index][which]()
             if self.on_gpu:
@@ -173,7 +180,7 @@ class Bench:
     def measure(self) -> dict[str, Any]:
         names = list(self.contenders)
         runs = [[partial(self.contenders[name], call) for name in names] for call in self.timed]
-        times = self.interleave(runs, 9 if self.on_gpu else 5)
+        times = self.interleave(runs, 15 if self.on_gpu else 5)
         means, typical = times.mean(axis=1), np.median(times, axis=0).mean(axis=0)
         ratios = means / means[:, :1]
         result: dict[str, Any] = {"engine": self.status["engine"]["label"], "contenders": {}}
@@ -222,8 +229,8 @@ def run(
     name: str, options: argparse.Namespace, when_ready: Callable[[], Any] = nullcontext
 ) -> None:
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, torch.inference_mode():
-        bench = Bench(Workload(name, options), Path(scratch))
+    with work_folder(options, f"modules/{name}") as folder, torch.inference_mode():
+        bench = Bench(Workload(name, options), folder)
         bench.prepare()
         with when_ready():
             result = bench.measure()

@@ -8,17 +8,17 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from benchmarks.workloads import Workload, add_arguments, record
+from benchmarks.workloads import Workload, add_arguments, record, work_folder
 from servetune.control import operations
 from servetune.control.archives import make_archive, wrap_archive
 from servetune.control.demo.run import is_settled
@@ -122,7 +122,9 @@ def summary(replies: Sequence[Reply], right: Sequence[str] | None) -> dict[str, 
     return found
 
 
-def measure(workload: Workload, options: argparse.Namespace, folder: Path) -> dict[str, Any]:
+def measure(
+    workload: Workload, options: argparse.Namespace, folder: Path, when_ready: Callable[[], Any]
+) -> dict[str, Any]:
     store, home = folder / "store", folder / "home"
     store.mkdir()
     saved = workload.save(folder / "model")
@@ -140,9 +142,10 @@ def measure(workload: Workload, options: argparse.Namespace, folder: Path) -> di
         run.send("tuned", bodies[0])
         time.sleep(3)
         result = run.tune(options.timeout)
-        replies = run.side_by_side(options.requests or len(bodies))
-        for model, received in replies.items():
-            result[model] = summary(received, right) | {"per_second": run.throughput(model)}
+        with when_ready():
+            replies = run.side_by_side(options.requests or len(bodies))
+            for model, received in replies.items():
+                result[model] = summary(received, right) | {"per_second": run.throughput(model)}
         engines = [reply.headers["X-ServeTune-Engine"] for reply in replies["tuned"]]
         result["engine_share"] = 1 - engines.count("original") / len(engines)
         if options.build_load:
@@ -151,29 +154,36 @@ def measure(workload: Workload, options: argparse.Namespace, folder: Path) -> di
     return result | {"speedup": speedup, "sent": run.sent, "failed": run.failed}
 
 
-def main() -> None:
+def arguments() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", metavar="MODEL/TRAFFIC")
     parser.add_argument("--requests", type=int, help="how many to time; by default a whole pass")
     parser.add_argument("--build-load", action="store_true", help="also time during a rebuild")
     parser.add_argument("--timeout", type=float, default=1800, help="seconds to wait for tuning")
-    parser.add_argument("--keep", type=Path, help="work in this folder, and leave the logs there")
     add_arguments(parser)
-    options = parser.parse_args()
+    return parser
+
+
+def run(
+    name: str, options: argparse.Namespace, when_ready: Callable[[], Any] = nullcontext
+) -> None:
+    with work_folder(options, f"requests/{name}") as folder:
+        result = measure(Workload(name, options), options, folder, when_ready)
+    status = result.pop("status")
+    print(f"\n{name}: {status['why']}")
+    result["candidates"] = [c for build in status["builds"] for c in build["candidates"]]
+    for c in result["candidates"]:
+        print(f"  {c['label']}: {c['verdict']}, {c['speedup']}x, {c['reason']} {c['figures']}")
+    for key in sorted(result.keys() - {"candidates"}):
+        print(f"{key}: {result[key]}")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    record(options, {"benchmark": "requests", "workload": name, **result}, device)
+
+
+def main() -> None:
+    options = arguments().parse_args()
     for name in options.workloads:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = (options.keep or Path(scratch)) / name.replace("/", "-")
-            folder.mkdir(parents=True)
-            result = measure(Workload(name, options), options, folder)
-        status = result.pop("status")
-        print(f"\n{name}: {status['why']}")
-        result["candidates"] = [c for build in status["builds"] for c in build["candidates"]]
-        for c in result["candidates"]:
-            print(f"  {c['label']}: {c['verdict']}, {c['speedup']}x, {c['reason']} {c['figures']}")
-        for key in sorted(result.keys() - {"candidates"}):
-            print(f"{key}: {result[key]}")
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        record(options, {"benchmark": "requests", "workload": name, **result}, device)
+        run(name, options)
 
 
 if __name__ == "__main__":

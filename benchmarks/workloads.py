@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import itertools
 import json
 import platform
 import random
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -49,6 +52,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--json", type=Path, help="append each result to this file")
+    parser.add_argument("--keep", type=Path, help="work in this folder, and leave the logs there")
+
+
+@contextlib.contextmanager
+def work_folder(options: argparse.Namespace, name: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        folder = (options.keep or Path(scratch)).absolute() / name.replace("/", "-")
+        folder.mkdir(parents=True)
+        yield folder
 
 
 @dataclass

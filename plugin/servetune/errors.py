@@ -12,7 +12,7 @@ class Untunable(ServeTuneError):
 def one_line(error: BaseException, limit: int = 300) -> str:
     """The gist of any error, short enough for a status or a log line."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    if isinstance(error, ServeTuneError):
+    if isinstance(error, ServeTuneError | Unreachable):
         return " ".join(lines)[: 2 * limit]
     return f"{type(error).__name__}: {lines[0] if lines else ''}"[:limit]
 
@@ -31,6 +31,10 @@ class StoreError(ServeTuneError):
 
 class Damaged(StoreError):
     """A stored file is missing or does not match its checksum."""
+
+
+class Unreachable(OSError):
+    """An object store did not answer, or refused."""
 
 
 class NotFollowed(ServeTuneError):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from servetune.accuracy.verdict import DECISIVE_ROWS
 from servetune.data import Data
 from servetune.host import usable_cores
 from servetune.settings import Settings
-from servetune.store.manifests import ORIGINAL, Current
+from servetune.store.manifests import ORIGINAL, Artifact, Current
 from servetune.store.records import Attempt, Ledger
 from servetune.traffic.reservoir import Entry
 from servetune.traffic.rows import HELD_OUT_SHARE
@@ -173,11 +175,13 @@ def _span(seconds: float) -> str:
 class Job(Data):
     """All that a builder is told: the order, and where and how the worker runs the model."""
 
+    id: str
     order: Order
     home: str
     model: str
     target: str
     fingerprint: str
+    hardware: str
     weights: str
     weight_bytes: int
     device: str
@@ -190,7 +194,19 @@ class Job(Data):
     batch_size: int | None
     python_path: tuple[str, ...]
     parent: int
+    archive: Artifact | None = None
+    """Set if the builder is on another node, where it stands in for `model_dir`."""
 
     @property
     def build_threads(self) -> int:
         return self.settings.build_threads or max(1, min(4, usable_cores() // 2))
+
+    def environment(self) -> dict[str, str]:
+        """This process's, with the builder's threads and a way to this very package."""
+        pools = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+        paths = [
+            *os.environ.get("PYTHONPATH", "").split(os.pathsep),
+            str(Path(__file__).parents[1]),
+        ]
+        search = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        return os.environ | dict.fromkeys(pools, str(self.build_threads)) | search

@@ -15,6 +15,12 @@ from servetune.errors import ServeTuneError
 
 _SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
 _SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
+_METRIC, _STORE, _RAY = r"^[\w./-]+:\w+$", r"^(/|~/|(?i:s3)://[^/])", r"^ray://\S+$"
+_EXPECTED = {
+    _METRIC: "a file and a function, such as metrics.py:loss",
+    _STORE: "a folder's absolute path, or s3://BUCKET/PREFIX",
+    _RAY: "a Ray cluster such as ray://head:10001; leave it out to build locally",
+}
 
 
 def _seconds(value: Any) -> Any:
@@ -79,7 +85,7 @@ class GateSettings(_Section):
     max_error: Amount = 0.05
     min_equal: Share = 0.99
     outputs: dict[str, Kind] = {}
-    metric: Annotated[str, Field(pattern=r"^[\w./-]+:\w+$")] | None = None
+    metric: Annotated[str, Field(pattern=_METRIC)] | None = None
     max_metric: Amount = 0.01
 
 
@@ -89,6 +95,7 @@ class Settings(_Section):
     handler: str | None = None
     modules: Annotated[tuple[str, ...] | None, BeforeValidator(_listed)] = None
     mode: Annotated[Literal["auto", "observe"], Word] = "auto"
+    store: Annotated[str, Field(pattern=_STORE)] | None = None
 
     min_samples: Count = 300
     max_samples: Count = 4096
@@ -103,6 +110,8 @@ class Settings(_Section):
     padding_unused: bool = False
     gate: GateSettings = GateSettings()
 
+    builder: Annotated[str, Field(pattern=_RAY)] | None = None
+    builder_resources: dict[str, Amount] = {}
     build_timeout: Annotated[Seconds, Field(gt=0)] = 3600
     build_threads: Count | None = None
     build_memory: Size | None = None
@@ -164,6 +173,6 @@ def _explain(fault: ErrorDetails) -> str:
     if fault["type"].startswith("byte_size"):
         return f"{found}: expected a size such as 500MB or 2GB."
     if fault["type"] == "string_pattern_mismatch":
-        return f"{found}: expected a file and a function, such as metrics.py:loss."
+        return f"{found}: expected {_EXPECTED[fault['ctx']['pattern']]}."
     reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     return f"{found}: {reason}."

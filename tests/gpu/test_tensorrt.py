@@ -92,7 +92,7 @@ def test_case_17_gpu_and_host_memory_stay_flat_over_swaps(rig, monkeypatch):
                 patch.setattr("servetune.serving.adopter.distances", lambda *_: [9.0])
             worker.store.change(lambda current: current.but(reloads=current.reloads + 1))
             worker.tuner.follow()
-        assert bool(worker.tuner.target.adopter.problem) == fails
+        assert bool(worker.tuner.adopter.problem) == fails
         assert worker.check(tolerance=HALF) != "original"
 
     def memory():

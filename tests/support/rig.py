@@ -130,7 +130,7 @@ class Rig:
     def close(self):
         self.tuner.launcher.stop()
         if self.tuner.target:
-            self.tuner.target.adopter.drop(self.tuner.lanes)
+            self.tuner.adopter.drop(self.tuner.lanes)
 
 
 def candidates(status):

@@ -14,7 +14,7 @@ import tempfile
 import time
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -65,26 +65,33 @@ def form_of(target: Path) -> Literal["mar", "tgz", "folder"]:
 
 
 @contextmanager
-def read_archive(source: Path) -> Iterator[dict[str, Member]]:
-    """The files that TorchServe would unpack, by path. Damage found meanwhile is reported too."""
+def read_archive(source: Path, left_out: Collection[str] = ()) -> Iterator[dict[str, Member]]:
+    """The files that TorchServe would unpack, by path. Damage found meanwhile is reported too.
+
+    `left_out` names entries of its top folder.
+    """
+
+    def kept(members: Iterator[tuple[str, Member]]) -> dict[str, Member]:
+        return {name: member for name, member in members if name.split("/")[0] not in left_out}
+
     try:
         if source.is_dir():
             entries = list(source.iterdir())
             root = entries[0] if len(entries) == 1 and entries[0].is_dir() else source
             root = source if root.name == "MAR-INF" else root
-            yield dict(_folder_members(source, root, ()))
+            yield dict(_folder_members(source, root, (), left_out=left_out))
             return
         with source.open("rb") as stream:
             gzipped = stream.read(2) == b"\x1f\x8b"
         if gzipped:
             with gzip.open(source) as plain, tarfile.open(fileobj=plain, mode="r:") as tar:
-                members = dict(_tar_members(source, tar))
+                members = kept(_tar_members(source, tar))
                 while plain.read(_CHUNK):  # The checksum is at the very end.
                     pass
                 yield members
         else:
             with zipfile.ZipFile(source) as archive:
-                yield dict(_zip_members(source, archive))
+                yield kept(_zip_members(source, archive))
     except _DAMAGE as error:
         raise ServeTuneError(
             f"{source} is damaged, or is no .mar or .tar.gz archive ({error}). "
@@ -153,10 +160,14 @@ def _tar_members(source: Path, tar: tarfile.TarFile) -> Iterator[tuple[str, Memb
 
 
 def _folder_members(
-    source: Path, folder: Path, parents: tuple[str, ...], prefix: str = ""
+    source: Path,
+    folder: Path,
+    parents: tuple[str, ...],
+    prefix: str = "",
+    left_out: Collection[str] = (),
 ) -> Iterator[tuple[str, Member]]:
     parents = (*parents, os.path.realpath(folder))
-    for path in sorted(folder.iterdir()):
+    for path in sorted(p for p in folder.iterdir() if p.name not in left_out):
         name, real = prefix + path.name, os.path.realpath(path)
         if not Path(real).is_relative_to(source.resolve()):
             raise _leaves(source, name)

@@ -55,7 +55,7 @@ def wrap_archive(source: Path, target: Path, overrides: Mapping[str, object] = {
     Returns notes for the user on what TorchServe will do differently with the copy.
     """
     try:
-        _check_paths(source, target)
+        check_paths(source, target)
         with read_archive(source) as members:
             write_archive(target, wrap_members(source, members, overrides))
             had_config = _read_manifest(source, members)["model"].get("configFile")
@@ -125,7 +125,7 @@ def _check_handler(source: Path, handler: str, members: Mapping[str, Member]) ->
         )
 
 
-def _check_paths(source: Path, target: Path) -> None:
+def check_paths(source: Path, target: Path) -> None:
     if not source.exists():
         raise ServeTuneError(
             f"{source} does not exist. Name a .mar file, a .tar.gz file or a model folder."

@@ -7,6 +7,7 @@ import sys
 import typer
 
 from servetune.control.commands import operate
+from servetune.control.commands.bake import bake
 from servetune.control.commands.build import build
 from servetune.control.commands.demo import demo
 from servetune.control.commands.doctor import doctor
@@ -15,7 +16,7 @@ from servetune.control.commands.report import report
 from servetune.control.commands.samples import samples
 from servetune.control.commands.status import status
 from servetune.control.commands.wrap import wrap
-from servetune.errors import ServeTuneError
+from servetune.errors import ServeTuneError, Unreachable
 
 app = typer.Typer(
     help="Makes a model that TorchServe serves faster, from its own traffic.",
@@ -26,7 +27,7 @@ app = typer.Typer(
 for command in (
     *(demo, wrap, status),
     *(operate.rebuild, operate.reload, operate.rollback, operate.pin, operate.unpin, operate.purge),
-    *(report, doctor, endpoint, build, samples),
+    *(report, doctor, endpoint, build, samples, bake),
 ):
     app.command()(command)
 
@@ -34,6 +35,8 @@ for command in (
 def main() -> None:
     try:
         app(prog_name="servetune")
+    except Unreachable as error:
+        sys.exit(f"{error}. Check the bucket, the credentials and AWS_ENDPOINT_URL.")
     except ServeTuneError as error:
         sys.exit(str(error))
     except OSError as error:

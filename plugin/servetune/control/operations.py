@@ -10,12 +10,12 @@ import shutil
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 from servetune.control.status import Served, one_version, versions_of
 from servetune.errors import Conflict, NotFollowed
 from servetune.store.manifests import ORIGINAL, Ban, Current
 from servetune.store.records import Heartbeat
+from servetune.store.store import Home
 from servetune.store.target import TargetStore
 
 TIMEOUT = 120.0
@@ -24,7 +24,7 @@ _POLL = 0.05
 
 
 def rebuild(
-    model: str, home: Path | None = None, *, wait: bool = False, timeout: float = 3600
+    model: str, home: Home | None = None, *, wait: bool = False, timeout: float = 3600
 ) -> str:
     """Build from the samples there are, whatever the cool-down and earlier refusals say."""
     served = one_version(model, home)
@@ -59,7 +59,7 @@ def _asking(done: int, current: Current) -> Current:
     return current.but(rebuilds=max(current.rebuilds, done) + 1)
 
 
-def reload(model: str, home: Path | None = None, *, timeout: float = TIMEOUT) -> str:
+def reload(model: str, home: Home | None = None, *, timeout: float = TIMEOUT) -> str:
     """Have every worker load its engine afresh."""
 
     def change(current: Current, mode: str) -> Current:
@@ -70,7 +70,7 @@ def reload(model: str, home: Path | None = None, *, timeout: float = TIMEOUT) ->
     return _order(one_version(model, home), change, "Reloaded", timeout)
 
 
-def rollback(model: str, home: Path | None = None, *, timeout: float = TIMEOUT) -> str:
+def rollback(model: str, home: Home | None = None, *, timeout: float = TIMEOUT) -> str:
     """Go back to the engine before, or to the original, and ban the one that serves."""
 
     def change(current: Current, mode: str) -> Current:
@@ -91,7 +91,7 @@ def rollback(model: str, home: Path | None = None, *, timeout: float = TIMEOUT) 
 
 
 def pin(
-    model: str, engine: str | None = None, home: Path | None = None, *, timeout: float = TIMEOUT
+    model: str, engine: str | None = None, home: Home | None = None, *, timeout: float = TIMEOUT
 ) -> str:
     """Serve this engine, or the original, until `unpin`. By default, the published engine."""
     served = one_version(model, home)
@@ -112,12 +112,12 @@ def pin(
     return _order(served, change, "Pinned", timeout)
 
 
-def unpin(model: str, home: Path | None = None, *, timeout: float = TIMEOUT) -> str:
+def unpin(model: str, home: Home | None = None, *, timeout: float = TIMEOUT) -> str:
     """Go back to serving whatever the builder publishes."""
     return _order(one_version(model, home), lambda now, _: now.but(pin=None), "Unpinned", timeout)
 
 
-def purge(model: str, home: Path | None = None, *, timeout: float = TIMEOUT) -> str:
+def purge(model: str, home: Home | None = None, *, timeout: float = TIMEOUT) -> str:
     """Delete the recorded samples, which all versions share, on disk and in the workers."""
     store = versions_of(model, home)[-1].model
     everyone = versions_of(store.name, home)

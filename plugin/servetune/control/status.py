@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import difflib
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from servetune.errors import Conflict, UnknownModel
 from servetune.store.records import Heartbeat
 from servetune.store.status import describe_workers
-from servetune.store.store import ModelStore, Store
+from servetune.store.store import Home, ModelStore, Store
 from servetune.store.target import TargetStore
 
 
@@ -35,13 +34,13 @@ class Served(NamedTuple):
         return describe_workers(self.model.name, ordered, self.targets[lead] if lead else None)
 
 
-def versions_of(spec: str, home: Path | None = None) -> list[Served]:
+def versions_of(spec: str, home: Home | None = None) -> list[Served]:
     """The versions that NAME or NAME/VERSION names, the newest last. Raises UnknownModel.
 
     Versions that have stopped are left out if any is running.
     """
-    store = Store(home)
     name, _, version = spec.partition("/")
+    store = Store(home).keeper_of(name)
     known = store.models()
     heartbeats = store.model(name).heartbeats() if name in known else []
     if not heartbeats:
@@ -61,7 +60,7 @@ def versions_of(spec: str, home: Path | None = None) -> list[Served]:
     return [Served(store.model(name), workers) for workers in by_version.values()]
 
 
-def one_version(spec: str, home: Path | None = None) -> Served:
+def one_version(spec: str, home: Home | None = None) -> Served:
     """Raises Conflict rather than guess which of two running versions is meant."""
     found = versions_of(spec, home)
     if len(found) > 1:
@@ -70,13 +69,13 @@ def one_version(spec: str, home: Path | None = None) -> Served:
     return found[0]
 
 
-def model_status(model: str, home: Path | None = None) -> dict[str, Any]:
+def model_status(model: str, home: Home | None = None) -> dict[str, Any]:
     """The status of NAME/VERSION, or of the version of NAME that started last."""
     found = versions_of(model, home)
     return found[-1].status() | {"versions": [served.version for served in found]}
 
 
-def all_statuses(home: Path | None = None) -> list[dict[str, Any]]:
+def all_statuses(home: Home | None = None) -> list[dict[str, Any]]:
     store = Store(home)
-    names = [name for name in store.models() if store.model(name).heartbeats()]
+    names = [name for name in store.models() if store.keeper_of(name).model(name).heartbeats()]
     return [served.status() for name in names for served in versions_of(name, home)]

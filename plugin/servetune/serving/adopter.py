@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import time
 from collections.abc import Sequence
@@ -19,11 +20,11 @@ from servetune.model.route import LoadedRoute
 from servetune.model.structure import Node, structure_id
 from servetune.serving.faults import log
 from servetune.serving.lane import Lane, Live
+from servetune.serving.target import Target
 from servetune.settings import Settings
 from servetune.store.manifests import Ban, Current, Engine
 from servetune.store.samples import decode_sample
 from servetune.store.store import ModelStore
-from servetune.store.target import TargetStore
 
 _FIRST_RETRY = 5.0
 _LONGEST_RETRY = 3600.0
@@ -43,7 +44,7 @@ class Adopter:
     def __init__(
         self,
         model: ModelStore,
-        target: TargetStore,
+        target: Target,
         device: torch.device,
         settings: Settings,
         threads: int,
@@ -75,7 +76,7 @@ class Adopter:
                 self._failed = key, tries, time.monotonic() + pause
                 self.problem = f"Engine {wanted.id} was not adopted: {one_line(error)}"
                 if isinstance(error, Damaged):
-                    self._target.ban(
+                    self._target.store.ban(
                         Ban(engine=wanted.id, kind="damaged", reason=str(error), time=time.time())
                     )
                 raise
@@ -137,16 +138,13 @@ class Adopter:
     def _replayed(self, lane: Lane) -> list[Probe]:
         """The original's answers, here and now, to stored samples."""
         traffic = self._model.traffic(lane.id)
-        probes = []
-        for entry in sorted(traffic.entries(), key=lambda entry: -entry.time)[:_PROBES]:
-            try:
-                inputs = [
-                    t.to(self._device) for t in decode_sample(traffic.sample(entry) or b"").inputs
-                ]
-            except Damaged:
-                continue
-            probes.append(Probe(inputs, *lane.replay(inputs)))
-        return probes
+        stored = []
+        with contextlib.suppress(OSError):
+            for entry in sorted(traffic.entries(), key=lambda entry: -entry.time)[:_PROBES]:
+                with contextlib.suppress(Damaged):
+                    stored.append(decode_sample(traffic.sample(entry) or b"").inputs)
+        calls = [[tensor.to(self._device) for tensor in inputs] for inputs in stored]
+        return [Probe(inputs, *lane.replay(inputs)) for inputs in calls]
 
 
 def _spot_check(loaded: LoadedRoute, probes: Sequence[Probe]) -> Node | None:

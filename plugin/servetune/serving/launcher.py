@@ -13,7 +13,6 @@ from pathlib import Path
 from servetune.policy import BUILDER_NICENESS, Job
 
 _LOG_BYTES = 4 * 2**20
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 class Launcher:
@@ -21,13 +20,16 @@ class Launcher:
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._crashes = 0
+        self._crashes = self._rebuilds = 0
         self._not_before = 0.0
         self._log = Path()
         self.problem: str | None = None
 
-    def busy(self) -> bool:
-        """Whether a builder of this worker's runs, or one has crashed too recently."""
+    def busy(self, rebuilds: int = 0) -> bool:
+        """Whether a builder of this worker's runs, or one has crashed too recently.
+
+        `rebuilds` counts the operator's orders. A new one ends the pause after a crash.
+        """
         process = self._process
         if process is not None:
             if process.poll() is None:
@@ -45,24 +47,24 @@ class Launcher:
                     f"The builder ended with status {process.returncode} and will be started "
                     f"again. Its log is {self._log}"
                 )
+        if rebuilds > self._rebuilds:
+            self._rebuilds, self._not_before = rebuilds, 0.0
         return time.monotonic() < self._not_before
 
     def start(self, job: Job, log: Path) -> None:
         """By exec, with none of the worker's sockets or streams."""
         self._log, self._not_before = log, time.monotonic() + 1
-        threads = dict.fromkeys(_THREAD_VARIABLES, str(job.build_threads))
-        package_parent = str(Path(__file__).parents[2])
-        paths = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), package_parent]
+        program = "dispatch" if job.settings.builder else "builder"
         too_long = log.exists() and log.stat().st_size > _LOG_BYTES
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_TRUNC if too_long else 0)
         with open(os.open(log, flags, 0o600), "ab") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", "servetune.tuning.builder"],
+                [sys.executable, "-u", "-m", f"servetune.tuning.{program}"],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 cwd=log.parent,
-                env=os.environ | threads | {"PYTHONPATH": os.pathsep.join(paths)},
+                env=job.environment(),
                 # A group, not a session: the scheduler ignores niceness between sessions.
                 process_group=0,
             )

@@ -12,6 +12,7 @@ from servetune.model.structure import CONSTANT, Node, leaves, opaque, structure_
 from servetune.policy import Drift, Traffic
 from servetune.serving.lane import PENDING_BYTES, PENDING_CALLS, Capture, Lane
 from servetune.settings import Settings
+from servetune.store.pace import Pace
 from servetune.store.samples import Sample, encode_sample, origin_of
 from servetune.store.traffic import TrafficStore
 from servetune.traffic import reservoir
@@ -21,8 +22,6 @@ from servetune.traffic.layout import Shapes, shape_class
 from servetune.traffic.reservoir import Entry
 from servetune.traffic.rows import find_mask, is_batched, row_hashes
 
-_LIST_EVERY = 3.0
-_COUNTS_EVERY = 5.0
 _REPETITIVE_ROOM = 8  # calls copied in a step while nearly all are repeats
 _WORD_CALLS = 20  # before a signature with words in it is stored: a word may be a user's text
 _FRESH_ROWS = 1500  # recorded without thinning after a drift: enough for a decisive gate
@@ -31,10 +30,17 @@ _PROBE_BYTES = 32 * 2**20
 
 class Recorder:
     def __init__(
-        self, lane: Lane, store: TrafficStore, settings: Settings, worker: str, fingerprint: str
+        self,
+        lane: Lane,
+        store: TrafficStore,
+        settings: Settings,
+        worker: str,
+        fingerprint: str,
+        pace: Pace,
     ) -> None:
         self.lane, self._store, self._settings = lane, store, settings
-        self._worker, self._fingerprint = worker, fingerprint
+        self._worker, self._fingerprint, self._pace = worker, fingerprint, pace
+        self._taken: list[Capture] = []
         self._random = random.Random()
         self._entries: list[Entry] = []
         self._threshold = -math.inf
@@ -53,20 +59,32 @@ class Recorder:
     def traffic(self) -> Traffic:
         return Traffic(self.lane.id, self._entries, self.drift)
 
-    def step(self) -> None:
-        """Store what is pending, and tell the lane what to record next."""
-        lane, now = self.lane, time.monotonic()
-        if self._has_words and lane.calls < _WORD_CALLS:
+    @property
+    def _withheld(self) -> bool:
+        return self._has_words and self.lane.calls < _WORD_CALLS
+
+    def take(self) -> None:
+        """Empty the lane. This needs no store, so it goes on while there is none."""
+        lane = self.lane
+        if self._withheld:
             return
-        captures = [lane.pending.popleft() for _ in range(len(lane.pending))]
-        for captured in captures:
+        self._taken = [lane.pending.popleft() for _ in range(len(lane.pending))]
+        for captured in self._taken:
             self._keep_probe(captured)
-        lane.room_bytes, lane.room = PENDING_BYTES, _REPETITIVE_ROOM
-        if self.problem:
-            lane.room = 0
+        lane.room_bytes, lane.room = PENDING_BYTES, 0 if self.problem else _REPETITIVE_ROOM
+        if len(lane.counts) > MAX_SHAPES:
+            for shapes, _ in Counter(dict(lane.counts)).most_common()[MAX_SHAPES // 2 :]:
+                del lane.counts[shapes]
+                self._window_counts.pop(shapes, None)
+
+    def step(self) -> None:
+        """Store what was taken, and tell the lane what to record next."""
+        lane, now, pace = self.lane, time.monotonic(), self._pace
+        captures, self._taken = self._taken, []
+        if self._withheld or self.problem:
             return
-        idle = lane.calls == self._listed_calls
-        if now - self._listed > _LIST_EVERY * (10 if idle else 1):
+        every = max(pace.listing, pace.per_sample * len(self._entries))
+        if now - self._listed > every * (10 if lane.calls == self._listed_calls else 1):
             self._list()
         stored = sum(map(self._write, captures))
         if stored:
@@ -75,7 +93,7 @@ class Recorder:
             lane.room = PENDING_CALLS
         gap = reservoir.priority(time.time(), 1 / math.e) - self._threshold
         lane.least_draw = 0.0 if self._wants_all() else math.exp(-math.exp(min(gap, 50)))
-        if now - self._counted > _COUNTS_EVERY:
+        if now - self._counted > pace.counts:
             self.write_counts()
 
     def _keep_probe(self, captured: Capture) -> None:
@@ -168,7 +186,8 @@ class Recorder:
 
     def forget(self) -> None:
         """After a purge: drop every copy that is still in memory."""
-        for held in (self.lane.pending, self.lane.probes, self.lane.shadows, self._seen_rows):
+        lane = self.lane
+        for held in (lane.pending, lane.probes, lane.shadows, self._taken, self._seen_rows):
             held.clear()
         self._store.delete(self._entries)
         self._entries, self._threshold = [], -math.inf
@@ -180,10 +199,6 @@ class Recorder:
             return
         calls, counts = lane.calls, Counter(dict(lane.counts))
         recent = self._last_window + (counts - self._window_counts)
-        if len(counts) > MAX_SHAPES:
-            for shapes, _ in counts.most_common()[MAX_SHAPES // 2 :]:
-                del lane.counts[shapes]
-                self._window_counts.pop(shapes, None)
         total, latest = (tuple(c.most_common(MAX_SHAPES)) for c in (counts, recent))
         self._store.put_counts(
             self._worker, ShapeCounts(total=total, recent=latest, updated=time.time())

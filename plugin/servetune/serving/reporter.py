@@ -15,8 +15,7 @@ from servetune.store.records import Heartbeat
 from servetune.store.status import describe_workers
 
 _METRICS_EVERY = 5.0
-_STATUS_EVERY = 5.0
-_PATH = re.compile(r"""(?<![\w.])/[^\s"',:;\\]+/[^\s"',:;\\]*""")
+_PATH = re.compile(r"""\w+://[^\s"',\\]+|(?<![\w.])/[^\s"',:;\\]+/[^\s"',:;\\]*""")
 
 log = logging.getLogger("servetune")
 
@@ -32,7 +31,7 @@ class Reporter:
         self._sent_at = 0.0
 
     def public_status(self) -> dict[str, Any]:
-        """Inference clients can ask for it too, so it names no file and no host."""
+        """Inference clients can ask for it too, so it names no file, bucket or host."""
         status: dict[str, Any] = json.loads(_PATH.sub("<path>", json.dumps(self._status)))
         for process in (*status["workers"], status["builder"] or {}):
             process.pop("host", None)
@@ -43,15 +42,19 @@ class Reporter:
         if now - self._sent_at >= _METRICS_EVERY:
             self._sent_at = now
             self._send_metrics(beat)
-        gist = beat.engine, beat.problem, beat.why
-        if gist != self._status_of[0] or now - self._status_of[1] >= _STATUS_EVERY:
+        # Numbers in the sentence change with every row.
+        gist = beat.engine, beat.problem, re.sub(r"\d+", "", beat.why)
+        if (
+            gist != self._status_of[0]
+            or now - self._status_of[1] >= self._tuner.model.store.pace.status
+        ):
             self._status_of = gist, now
             self._refresh(beat)
 
     def _refresh(self, beat: Heartbeat) -> None:
         model = self._tuner.model
         try:
-            others = [w for w in model.heartbeats() if w.id != beat.id and w.alive()]
+            others = [w for w in model.heartbeats(beat.replica) if w.id != beat.id and w.alive()]
             workers = [w for w in others if w.version == beat.version]
             target = model.target(beat.target) if beat.target else None
             self._status = describe_workers(model.name, [*workers, beat], target)

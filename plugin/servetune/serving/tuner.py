@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -16,9 +17,8 @@ import torch
 
 from servetune import policy
 from servetune.data import digest
-from servetune.errors import one_line
+from servetune.errors import Damaged, one_line
 from servetune.host import Process
-from servetune.model import identity
 from servetune.model.discovery import device_of, find_modules, weights
 from servetune.serving.adopter import Adopter
 from servetune.serving.faults import log
@@ -27,16 +27,18 @@ from servetune.serving.lane import Lane
 from servetune.serving.launcher import Launcher
 from servetune.serving.recorder import Recorder
 from servetune.serving.shadow import Shadow
+from servetune.serving.target import Target
 from servetune.settings import Settings, parse_settings
-from servetune.store.collect import collect
+from servetune.store.baked import seed
+from servetune.store.collect import collect, take_turn
 from servetune.store.manifests import Ban, Current
 from servetune.store.records import Heartbeat
-from servetune.store.store import Store
-from servetune.store.target import TargetStore
+from servetune.store.store import Home, Store, usual_home
 
 _KEEP_EVERY = 0.5
 _FOLLOW_EVERY = 0.1
 _BEAT_EVERY = 10.0  # when nothing has changed
+_URGENT = ("target", "engine", "reloads", "purges", "problem")
 _INSPECT_EVERY = 5.0
 _COLLECT_EVERY = 120.0
 
@@ -51,16 +53,6 @@ class Deployment(NamedTuple):
     batch_size: int | None = None
 
 
-class _Target(NamedTuple):
-    id: str
-    store: TargetStore
-    fingerprint: str
-    weights: str
-    hardware: str
-    adopter: Adopter
-    shadow: Shadow
-
-
 class Tuner:
     """Making one only intercepts the modules. All slow work is in `keep` and `follow`.
 
@@ -72,15 +64,16 @@ class Tuner:
         deployment: Deployment,
         roots: Iterable[object],
         section: object,
-        home: Path | None = None,
+        home: Home | None = None,
     ) -> None:
         self.deployment = deployment
-        self.model = Store(home).model(deployment.name)
+        # Until the settings and SERVETUNE_HOME have been found valid.
+        self.model = Store(home or usual_home()).model(deployment.name)
         self.board = Switchboard()
         self.settings = Settings()
         self.interceptors: list[Interceptor] = []
         self.launcher = Launcher()
-        self.target: _Target | None = None
+        self.target: Target | None = None
         self.on_beat: Callable[[Heartbeat], None] | None = None
         self.heartbeat = Heartbeat(
             id=uuid.uuid4().hex[:12],
@@ -88,6 +81,8 @@ class Tuner:
             started=time.time(),
             seen=0.0,
             version=deployment.version,
+            replica=digest(Process.current().namespace, os.getppid(), length=8),
+            model_dir=str(deployment.model_dir),
         )
         self._threads = torch.get_num_threads()
         self._recorders: dict[Lane, Recorder] = {}
@@ -96,9 +91,16 @@ class Tuner:
         self._purges: int | None = None
         self._latest_ban = 0.0
         self._why = "Starting."
+        self._default: Store | None = None
+        self._seeded = False
+        self._written = self.heartbeat
         self._due: dict[str, float] = {}
         try:
+            self._default = Store(home, polled=True)
+            self.model = self._default.model(deployment.name)
             self.settings = parse_settings(section)
+            if self.settings.store:
+                self.model = Store(self.settings.store, polled=True).model(deployment.name)
             modules = find_modules(roots, self.settings.modules)
             self._device = device_of(modules.values())
             self.interceptors = [
@@ -138,20 +140,12 @@ class Tuner:
             self._due[what] = time.monotonic() + seconds
         return due
 
-    def _identify(self) -> _Target:
-        hardware = identity.hardware_of(self._device)
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-        modules = {i.path: i.module for i in self.interceptors}
-        values = identity.weights_digest(modules)
-        code = identity.code_digest(modules, self.deployment.model_dir)
-        attributes = [sorted(i.watch.attributes.items()) for i in self.interceptors]
-        fingerprint = digest(values, code, attributes)
-        name = digest(fingerprint, hardware.description, self.settings.gated_under())
-        store = self.model.target(name)
-        adopter = Adopter(self.model, store, self._device, self.settings, self._threads)
-        shadow = Shadow(self.settings)
-        return _Target(name, store, fingerprint, values, hardware.description, adopter, shadow)
+    def _identify(self) -> Target:
+        model, device, settings = self.model, self._device, self.settings
+        target = Target(model, self.interceptors, device, self.deployment.model_dir, settings)
+        self.adopter = Adopter(model, target, device, settings, self._threads)
+        self._shadow = Shadow(settings)
+        return target
 
     def keep(self) -> None:
         """Record, start a builder if one is due, tidy up, and report."""
@@ -161,6 +155,9 @@ class Tuner:
                 self.target = self._identify()
             except Exception as error:  # noqa: BLE001 - tuning never fails a request
                 self._give_up(error)
+        if self._default and self._every(_COLLECT_EVERY, "point"):
+            with border("pointing to the store"):
+                self._default.point_to(self.deployment.name, self.model.store)
         if target := self.target:
             with border("storing samples"):
                 self._record(target)
@@ -172,17 +169,19 @@ class Tuner:
                         interceptor.watch.inspect()
             if self._every(_COLLECT_EVERY, "collect"):
                 with border("collecting old files"):
-                    collect(self.model, self.settings)
+                    if take_turn(self.model, 0.9 * _COLLECT_EVERY):
+                        collect(self.model, self.settings)
         with border("writing the status"):
             self._beat()
 
-    def _record(self, target: _Target) -> None:
+    def _record(self, target: Target) -> None:
         for lane in self.lanes:
             if lane not in self._recorders:
-                traffic = self.model.traffic(lane.id)
+                traffic, pace = self.model.traffic(lane.id), self.model.store.pace
                 self._recorders[lane] = Recorder(
-                    lane, traffic, self.settings, self.heartbeat.id, target.fingerprint
+                    lane, traffic, self.settings, self.heartbeat.id, target.fingerprint, pace
                 )
+            self._recorders[lane].take()
         current = self._current or Current()
         purged = self._purges is not None and current.purges != self._purges
         withdrawn = max((b.time for b in current.bans if b.kind == "withdrawn"), default=0.0)
@@ -198,15 +197,19 @@ class Tuner:
         self._latest_ban = withdrawn
         self._purges = current.purges if self._current else self._purges or 0
 
-    def _plan(self, target: _Target) -> None:
-        if self.launcher.busy():
+    def _plan(self, target: Target) -> None:
+        if target.baked_current and not self._seeded:
+            with contextlib.suppress(Damaged):  # the adopter finds that too, and says so
+                seed(target.store, target.baked)
+            self._seeded = True
+        current, ledger = target.store.current() or Current(), target.store.ledger()
+        if self.launcher.busy(current.rebuilds):
             self._why = self.launcher.problem or "A builder is at work."
             return
         lanes = [lane for lane in self.lanes if lane in self._recorders]
         changed = {i.path for i in self.interceptors if i.watch.lasting}
         recorders = [self._recorders[n] for n in lanes if n.signature.module not in changed]
         traffic = [recorder.traffic() for recorder in recorders if not recorder.problem]
-        current, ledger = target.store.current() or Current(), target.store.ledger()
         if current.rebuilds > ledger.rebuilds and not lanes:
             # An operator need not wait for this worker to see traffic of its own.
             stored = self.model.signatures()
@@ -219,11 +222,13 @@ class Tuner:
             for recorder in recorders:
                 recorder.write_counts()
             job = policy.Job(
+                id=uuid.uuid4().hex,
                 order=decision,
                 home=str(self.model.store.home),
                 model=self.deployment.name,
                 target=target.id,
                 fingerprint=target.fingerprint,
+                hardware=target.hardware,
                 weights=target.weights,
                 weight_bytes=sum(t.nbytes for i in self.interceptors for t in weights(i.module)),
                 device=str(self._device),
@@ -257,24 +262,24 @@ class Tuner:
             torch.no_grad(),
             torch.cuda.device(self._device if self._device.type == "cuda" else -1),
         ):
-            if self._current and not self._own_ban:
+            if (current := self._current or target.baked_current) and not self._own_ban:
                 with border("adopting an engine"):
-                    target.adopter.follow(self._current, lanes)
+                    self.adopter.follow(current, lanes)
             with border("capturing a graph"):
-                target.adopter.maintain()
+                self.adopter.maintain()
             with border("a shadow check"):
                 steady = {i.path for i in self.interceptors if i.watch.check() is None}
-                ban = target.shadow.step([n for n in lanes if n.signature.module in steady])
+                ban = self._shadow.step([n for n in lanes if n.signature.module in steady])
                 if ban:
                     log.warning("servetune: engine %s is withdrawn: %s", ban.engine, ban.reason)
                     self._own_ban = ban
-                    target.adopter.drop(lanes)
+                    self.adopter.drop(lanes)
 
     def _problem(self, lanes: list[Lane], passed: Counter[str]) -> str | None:
         if self.board.off:
             return self.board.off
-        if self.target and self.target.adopter.problem:
-            return self.target.adopter.problem
+        if self.target and self.adopter.problem:
+            return self.adopter.problem
         for activity in ("reading the store", "storing samples", "planning a build"):
             if fault := self.board.faults.latest.get(activity):
                 return f"{activity.capitalize()} failed: {fault}"
@@ -307,15 +312,19 @@ class Tuner:
             beat = beat.but(
                 target=target.id,
                 hardware=target.hardware,
-                engine=target.adopter.engine and target.adopter.engine.id,
-                reloads=target.adopter.reloads,
-                shadow_rows=target.shadow.rows,
-                shadow_figures=target.shadow.figures,
+                engine=self.adopter.engine and self.adopter.engine.id,
+                reloads=self.adopter.reloads,
+                shadow_rows=self._shadow.rows,
+                shadow_figures=self._shadow.figures,
             )
-        changed = beat != self.heartbeat
         self.heartbeat = beat.but(seen=time.time())
+        written = self._written
+        urgent = any(getattr(beat, name) != getattr(written, name) for name in _URGENT)
+        changed = beat.but(seen=written.seen) != written
+        pause = self.model.store.pace.beat if changed else _BEAT_EVERY
         try:
-            if changed or self._every(_BEAT_EVERY, "beat"):
+            if urgent or abs(self.heartbeat.seen - written.seen) >= pause:
+                self._written = self.heartbeat
                 self.model.beat(self.heartbeat)
         finally:
             if self.on_beat:

@@ -7,14 +7,27 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO, NamedTuple, Protocol, TypeVar
 
+import psutil
 from filelock import FileLock
 
 _INCOMING = ".incoming"
 _ABANDONED = 600  # seconds after which an unfinished file has lost its writer
+_NETWORKED = ("nfs", "cifs", "smb", "ceph", "lustre", "gpfs", "beegfs", "fuse.")
+_READERS = 12
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Stored(NamedTuple):
+    key: str
+    size: int
+    written: float
 
 
 class Blobs(Protocol):
@@ -23,6 +36,9 @@ class Blobs(Protocol):
     Every method raises OSError when the store cannot be reached.
     """
 
+    remote: bool
+    """Whether each call crosses a network."""
+
     def get(self, key: str) -> bytes | None: ...
 
     def put(self, key: str, data: bytes) -> None: ...
@@ -30,19 +46,24 @@ class Blobs(Protocol):
     def swap(self, key: str, expected: bytes | None, data: bytes) -> bool:
         """Write `data` only if the key still holds `expected`, None meaning nothing."""
 
-    def list(self, prefix: str) -> list[str]:
+    def names(self, prefix: str) -> list[str]:
         """The names directly below a prefix."""
 
-    def delete(self, key: str) -> None:
-        """Delete a key and all below it."""
+    def walk(self, prefix: str) -> list[Stored]:
+        """Every key below a prefix."""
+
+    def delete(self, key: str) -> None: ...
+
+    def clear(self, prefix: str) -> None:
+        """Delete every key below a prefix."""
 
     def upload(self, key: str, source: Path) -> None: ...
 
-    def local(self, prefix: str) -> Path:
-        """A folder on this machine that holds what is below the prefix. Not to be written to."""
+    def download(self, key: str, target: Path) -> None:
+        """Writes nothing if the key is missing."""
 
-    def usage(self, prefix: str) -> tuple[int, float]:
-        """The bytes below a prefix, and the time of the latest write there."""
+    def folder(self, prefix: str) -> Path | None:
+        """Where the prefix lies on this machine's own disk, if it does. Not to be written to."""
 
     def sweep(self) -> None:
         """Remove what killed writers have left."""
@@ -51,8 +72,9 @@ class Blobs(Protocol):
 class FolderBlobs:
     """See `Blobs`. Folders and files are private to the user."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, remote: bool | None = None) -> None:
         self.root = root
+        self.remote = _is_networked(root) if remote is None else remote
 
     def get(self, key: str) -> bytes | None:
         try:
@@ -73,35 +95,42 @@ class FolderBlobs:
                 file.write(data)
         return True
 
-    def list(self, prefix: str) -> list[str]:
+    def names(self, prefix: str) -> list[str]:
         try:
             return os.listdir(self.root / prefix)
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     def delete(self, key: str) -> None:
-        path = self.root / key
+        (self.root / key).unlink(missing_ok=True)
+
+    def clear(self, prefix: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            shutil.rmtree(self.root / prefix)
 
     def upload(self, key: str, source: Path) -> None:
         with source.open("rb") as reader, self._writing(key, durable=True) as file:
             shutil.copyfileobj(reader, file, 2**22)
 
-    def local(self, prefix: str) -> Path:
-        return self.root / prefix
+    def download(self, key: str, target: Path) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copyfile(self.root / key, target)
 
-    def usage(self, prefix: str) -> tuple[int, float]:
-        size, latest = 0, 0.0
+    def folder(self, prefix: str) -> Path | None:
+        return None if self.remote else self.root / prefix
+
+    def walk(self, prefix: str) -> list[Stored]:
+        found = []
         for folder, _, names in os.walk(self.root / prefix):
+            at = Path(folder).relative_to(self.root).as_posix()
             for name in names:
                 with contextlib.suppress(FileNotFoundError):
                     status = os.stat(os.path.join(folder, name))
-                    size, latest = size + status.st_size, max(latest, status.st_mtime)
-        return size, latest
+                    found.append(Stored(f"{at}/{name}", status.st_size, status.st_mtime))
+        return found
 
     def sweep(self) -> None:
-        for name in self.list(_INCOMING):
+        for name in self.names(_INCOMING):
             with contextlib.suppress(FileNotFoundError):
                 path = self.root / _INCOMING / name
                 if path.stat().st_mtime < time.time() - _ABANDONED:
@@ -122,6 +151,30 @@ class FolderBlobs:
         except BaseException:
             Path(name).unlink(missing_ok=True)
             raise
+
+
+def read_all(blobs: Blobs, read: Callable[[K], V], keys: Iterable[K]) -> Iterator[V]:
+    """In order, and several at a time where each read waits for a network."""
+    if not blobs.remote:
+        yield from map(read, keys)
+        return
+    with ThreadPoolExecutor(_READERS) as pool:
+        yield from pool.map(read, keys)
+
+
+def usage(blobs: Blobs, prefix: str) -> tuple[int, float]:
+    """The bytes below a prefix, and the time of the latest write there."""
+    found = blobs.walk(prefix)
+    return sum(each.size for each in found), max((each.written for each in found), default=0.0)
+
+
+def _is_networked(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        real = Path(os.path.realpath(path))
+        mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+        mounts.sort(key=lambda mount: len(mount.mountpoint))
+        return bool(mounts) and mounts[-1].fstype.startswith(_NETWORKED)
+    return False
 
 
 def private_folder(path: Path) -> Path:

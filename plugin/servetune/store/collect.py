@@ -2,18 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 import time
 
 from servetune.errors import Damaged
 from servetune.settings import Settings
+from servetune.store.blobs import usage
+from servetune.store.documents import Register
 from servetune.store.manifests import Current
-from servetune.store.records import Ledger
+from servetune.store.records import Ledger, Stamp
 from servetune.store.store import ModelStore
 from servetune.store.target import TargetStore
 
 _DEAD_WORKERS = 4  # kept for each signature's shape counts
 _UNREFERENCED = 60  # seconds for which a file may wait to be named in a document
+
+
+def take_turn(model: ModelStore, every: float) -> bool:
+    """True for one worker of the fleet in each period: collecting reads what all have written."""
+    now = time.time()
+    stamps = Register(model.store.documents, f"{model.prefix}/collected.json", Stamp)
+    with contextlib.suppress(Damaged):
+        if abs(now - (stamps.read() or Stamp()).time) < every:
+            return False
+
+    def take(last: Stamp | None) -> Stamp:
+        return last if last and abs(now - last.time) < every else Stamp(time=now)
+
+    return stamps.update(take, repair=True).time == now
 
 
 def collect(model: ModelStore, settings: Settings) -> None:
@@ -28,7 +45,7 @@ def collect(model: ModelStore, settings: Settings) -> None:
     latest = {heartbeat.version: heartbeat.id for heartbeat in heartbeats}
     for heartbeat in heartbeats:
         if heartbeat not in living and heartbeat.id not in list(latest.values())[-8:]:
-            model.forget(heartbeat.id)
+            model.forget(heartbeat)
     _expire_traffic(model, {w.id for w in living}, time.time() - settings.max_sample_age)
 
     idle = [name for name in model.targets() if model.target(name).builder() is None]
@@ -37,14 +54,14 @@ def collect(model: ModelStore, settings: Settings) -> None:
         _drop_unreferenced(model.target(name))
 
     def excess() -> int:
-        return blobs.usage(model.prefix)[0] - settings.disk_budget
+        return usage(blobs, model.prefix)[0] - settings.disk_budget
 
     if excess() <= 0:
         return
     unserved = set(idle) - {worker.target for worker in living}
-    for name in sorted(unserved, key=lambda name: blobs.usage(model.target(name).prefix)[1]):
+    for name in sorted(unserved, key=lambda name: usage(blobs, model.target(name).prefix)[1]):
         if excess() > 0:
-            blobs.delete(model.target(name).prefix)
+            blobs.clear(model.target(name).prefix)
             model.log_file(name).unlink(missing_ok=True)
     for name in set(idle) - unserved:
         target = model.target(name)
@@ -64,8 +81,8 @@ def _expire_traffic(model: ModelStore, living: set[str], oldest: float) -> None:
             if rank >= _DEAD_WORKERS or counts[worker].updated < oldest:
                 traffic.delete_counts(worker)
         blobs = model.store.documents.blobs
-        if not entries and not counts and blobs.usage(traffic.prefix)[1] < oldest:
-            blobs.delete(traffic.prefix)
+        if not entries and not counts and usage(blobs, traffic.prefix)[1] < oldest:
+            blobs.clear(traffic.prefix)
 
 
 def _drop_unreferenced(target: TargetStore, after: float = _UNREFERENCED) -> None:
@@ -74,11 +91,13 @@ def _drop_unreferenced(target: TargetStore, after: float = _UNREFERENCED) -> Non
     except Damaged:
         return
     wanted = {route.artifact.id for engine in current.engines for route in engine.routes}
-    for attempt in target.ledger().attempts.values():
+    ledger = target.ledger()
+    wanted.update([ledger.archive.id] if ledger.archive else [])
+    for attempt in ledger.attempts.values():
         wanted.update(pending.route.artifact.id for pending in attempt.pending)
         wanted.update([attempt.export.artifact.id] if attempt.export else [])
     for artifact in set(target.artifacts()) - wanted:
-        written = target.documents.blobs.usage(f"{target.prefix}/files/{artifact}")[1]
+        written = usage(target.documents.blobs, f"{target.prefix}/files/{artifact}")[1]
         if written <= time.time() - after and target.builder() is None:
             target.delete_artifact(artifact)
 

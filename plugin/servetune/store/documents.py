@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import re
+import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -18,6 +19,7 @@ FORMAT = 1
 _MARKER = "format.json"
 _ENVELOPE = re.compile(rb'\{"format": ?(\d+)(?:, "sha256": "(\w+)", "body": (.*))?\}\s*', re.DOTALL)
 _ATTEMPTS = 200
+_MARKER_PATIENCE = 12
 
 T = TypeVar("T", bound=BaseModel)
 
@@ -51,19 +53,39 @@ def _refuse_newer(raw: bytes) -> None:
 class Documents:
     """Nothing is written to, or deleted from, a store of a newer format."""
 
-    def __init__(self, blobs: Blobs) -> None:
-        self.blobs = blobs
+    def __init__(self, blobs: Blobs, max_age: float = 0.0) -> None:
+        self.blobs, self._max_age = blobs, max_age
+        self._polled: dict[str, tuple[float, bytes | OSError | None]] = {}
+
+    def poll(self, key: str, patience: int = 1) -> bytes | None:
+        """What the key held, or the error that it gave, within `patience` times `max_age`."""
+        if not self._max_age:
+            return self.blobs.get(key)
+        until, found = self._polled.get(key, (0.0, None))
+        if time.monotonic() >= until:
+            try:
+                found = self.blobs.get(key)
+            except OSError as error:
+                found, patience = error, 1
+            self._polled[key] = time.monotonic() + patience * self._max_age, found
+        if isinstance(found, OSError):
+            raise found.with_traceback(None)
+        return found
+
+    def changed(self, key: str) -> None:
+        self._polled.pop(key, None)
 
     def check(self) -> None:
         """Raises StoreError if the store is newer than this code."""
-        _refuse_newer(self.blobs.get(_MARKER) or b"")
+        _refuse_newer(self.poll(_MARKER, _MARKER_PATIENCE) or b"")
 
     def writable(self) -> Blobs:
         """The blobs, once the store is known to be of this format. A new store is marked so."""
-        raw = self.blobs.get(_MARKER)
+        raw = self.poll(_MARKER, _MARKER_PATIENCE)
         _refuse_newer(raw or b"")
         if not _ENVELOPE.fullmatch(raw or b""):
             self.blobs.put(_MARKER, b'{"format": %d}\n' % FORMAT)
+            self.changed(_MARKER)
         return self.blobs
 
     def read(self, key: str, kind: type[T]) -> T | None:
@@ -90,7 +112,7 @@ class Register(Generic[T]):
 
     def read(self) -> T | None:
         """None if there is none. Raises Damaged if the copy is of no help either."""
-        return self._decode(self._documents.blobs.get(self._key))
+        return self._decode(self._documents.poll(self._key))
 
     def update(self, change: Callable[[T | None], T], *, repair: bool = False) -> T:
         """Replace the document by `change` of it, which may be called again, or raise.
@@ -109,6 +131,7 @@ class Register(Generic[T]):
             data = encode(after)
             blobs = self._documents.writable()
             if data == raw or blobs.swap(self._key, raw, data):
+                self._documents.changed(self._key)
                 with contextlib.suppress(OSError):
                     blobs.put(f"{self._key}.copy", data)
                 return after

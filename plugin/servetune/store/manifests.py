@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from servetune.accuracy.rules import Rule
 from servetune.data import Data, digest
@@ -15,12 +17,14 @@ ORIGINAL = "original"
 _HISTORY = 8
 _BANS = 64
 
+FileName = Annotated[str, Field(pattern=r"^([^./][^/]*)?$")]
+
 
 class Artifact(Data):
     """A folder of files in the store, with the SHA-256 of each."""
 
-    id: str
-    files: dict[str, str]
+    id: FileName
+    files: dict[FileName, str]
     size: int
 
 

@@ -91,6 +91,10 @@ class Ledger(Data):
 
     runs: int = 0
     """Builders that have started. An order made before the latest one is out of date."""
+    job: str = ""
+    """The latest builder's job, which another node may take up again."""
+    archive: Artifact | None = None
+    """The model's folder, for builders on other nodes."""
     running: Build | None = None
     """Still set, with no lease held, if the builder was killed."""
     builds: tuple[Build, ...] = ()
@@ -119,6 +123,7 @@ class Presence(Data):
 
 class Lease(Presence):
     token: str
+    job: str = ""
     trigger: str
     stage: str = "starting"
     released: bool = False
@@ -127,12 +132,25 @@ class Lease(Presence):
         return not self.released and super().alive()
 
 
+class Stamp(Data):
+    time: float = 0.0
+
+
+class Elsewhere(Data):
+    """Left in the default store by a model whose settings name another."""
+
+    home: str
+
+
 class Heartbeat(Presence):
     """What one worker serves, and why."""
 
     id: str
     started: float
     version: str
+    replica: str = "local"
+    """The same for the workers of one server."""
+    model_dir: str = ""
     target: str | None = None
     hardware: str = ""
     mode: str = "auto"

@@ -126,7 +126,7 @@ def _builder(lease: Lease, ledger: Ledger) -> dict[str, Any]:
 
 
 def _worker(worker: Heartbeat) -> dict[str, Any]:
-    shown = {"id", "problem", "calls", "engine_calls", "fallbacks", "faults"}
+    shown = {"id", "replica", "hardware", "problem", "calls", "engine_calls", "fallbacks", "faults"}
     return {
         "pid": worker.process.pid,
         "host": worker.process.host,

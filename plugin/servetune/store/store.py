@@ -2,42 +2,80 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 import platformdirs
 
-from servetune.store.blobs import FolderBlobs, private_folder
+from servetune.data import digest
+from servetune.errors import StoreError
+from servetune.store import pace
+from servetune.store.blobs import Blobs, FolderBlobs, private_folder, read_all
 from servetune.store.documents import Documents
-from servetune.store.records import Heartbeat
+from servetune.store.records import Elsewhere, Heartbeat
+from servetune.store.s3 import S3Blobs
 from servetune.store.target import TargetStore
 from servetune.store.traffic import TrafficStore
 
+Home = Path | str
+"""A folder, or an s3:// URL."""
 
-def default_home() -> Path:
-    home = os.environ.get("SERVETUNE_HOME")
-    return Path(home).expanduser().absolute() if home else platformdirs.user_state_path("servetune")
+
+def usual_home() -> Path:
+    return platformdirs.user_state_path("servetune")
+
+
+def default_home() -> Home:
+    return os.environ.get("SERVETUNE_HOME", "").strip() or usual_home()
 
 
 class Store:
-    """Opening a store writes nothing."""
+    """Opening a store writes nothing. One that is `polled` may be seconds behind, if remote."""
 
-    def __init__(self, home: Path | None = None) -> None:
-        self.home = home or default_home()
-        self.documents = Documents(FolderBlobs(self.home))
+    def __init__(self, home: Home | None = None, *, polled: bool = False) -> None:
+        home = home or default_home()
+        scheme, is_url, rest = str(home).partition("://")
+        blobs: Blobs
+        if not is_url:
+            self.home: Home = Path(home).expanduser().absolute()
+            blobs = FolderBlobs(Path(self.home))
+        elif scheme.lower() == "s3" and rest.strip("/"):
+            self.home = f"s3://{rest.strip('/')}"
+            blobs = S3Blobs(self.home)
+        else:
+            raise StoreError(f"The store is {home} but should be a folder or s3://BUCKET/PREFIX.")
+        self.pace = pace.REMOTE if blobs.remote else pace.LOCAL
+        self.documents = Documents(blobs, self.pace.poll if polled else 0.0)
+        cache = os.environ.get("SERVETUNE_CACHE") or platformdirs.user_cache_path("servetune")
+        self.local = blobs.folder(".local") or Path(cache).expanduser() / digest(str(self.home))
 
     def models(self) -> list[str]:
         self.documents.check()
-        return sorted(map(unquote, self.documents.blobs.list("models")))
+        return sorted(map(unquote, self.documents.blobs.names("models")))
 
     def model(self, name: str) -> ModelStore:
         return ModelStore(self, name)
 
+    def keeper_of(self, name: str) -> Store:
+        """This store, or the one that the model's `store` setting names."""
+        other = self.documents.read(f"{self.model(name).prefix}/elsewhere.json", Elsewhere)
+        return Store(other.home) if other else self
+
+    def point_to(self, name: str, keeper: Store) -> None:
+        """Let the commands on this machine find a model that is kept in another store."""
+        key = f"{self.model(name).prefix}/elsewhere.json"
+        if keeper.home != self.home:
+            self.documents.write(key, Elsewhere(home=str(keeper.home)))
+        elif self.documents.blobs.get(key) is not None:
+            self.documents.writable().delete(key)
+
     def scratch(self, *parts: str) -> Path:
         """A private folder for what concerns this machine alone: logs, locks, work in progress."""
         self.documents.writable()
-        return private_folder(self.home.joinpath(".local", *parts))
+        return private_folder(self.local.joinpath(*parts))
 
 
 class ModelStore:
@@ -50,16 +88,17 @@ class ModelStore:
         self._documents = store.documents
 
     def signatures(self) -> list[str]:
-        return sorted(self._documents.blobs.list(f"{self.prefix}/traffic"))
+        return sorted(self._documents.blobs.names(f"{self.prefix}/traffic"))
 
     def traffic(self, signature: str) -> TrafficStore:
         return TrafficStore(self._documents, f"{self.prefix}/traffic/{signature}")
 
     def targets(self) -> list[str]:
-        return sorted(self._documents.blobs.list(f"{self.prefix}/targets"))
+        return sorted(self._documents.blobs.names(f"{self.prefix}/targets"))
 
     def target(self, target: str) -> TargetStore:
-        return TargetStore(self._documents, f"{self.prefix}/targets/{target}")
+        cache = self.store.local / "cache" / self.folder
+        return TargetStore(self._documents, f"{self.prefix}/targets/{target}", cache)
 
     def work_folder(self, target: str) -> Path:
         """Where a builder keeps its copy of the model and its unfinished files."""
@@ -68,15 +107,22 @@ class ModelStore:
     def log_file(self, target: str) -> Path:
         return self.store.scratch("logs", self.folder) / f"{target}.log"
 
-    def heartbeats(self) -> list[Heartbeat]:
-        """Of living and dead workers, the oldest first."""
-        prefix = f"{self.prefix}/workers"
-        names = self._documents.blobs.list(prefix)
-        found = (self._documents.read(f"{prefix}/{name}", Heartbeat) for name in names)
+    def heartbeats(self, replica: str | None = None) -> list[Heartbeat]:
+        """Of living and dead workers, the oldest first: of one replica, or of all."""
+        prefix = f"{self.prefix}/workers" + (f"/{replica}" if replica else "")
+        keys = [stored.key for stored in self._documents.blobs.walk(prefix)]
+        found = read_all(self._documents.blobs, partial(self._documents.read, kind=Heartbeat), keys)
         return sorted(filter(None, found), key=lambda heartbeat: heartbeat.started)
 
     def beat(self, heartbeat: Heartbeat) -> None:
-        self._documents.write(f"{self.prefix}/workers/{heartbeat.id}.json", heartbeat)
+        self._documents.write(self._key_of(heartbeat), heartbeat)
 
-    def forget(self, worker: str) -> None:
-        self._documents.writable().delete(f"{self.prefix}/workers/{worker}.json")
+    def forget(self, worker: Heartbeat) -> None:
+        blobs, key = self._documents.writable(), self._key_of(worker)
+        blobs.delete(key)
+        if folder := blobs.folder(key.rpartition("/")[0]):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+    def _key_of(self, worker: Heartbeat) -> str:
+        return f"{self.prefix}/workers/{worker.replica}/{worker.id}.json"

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import os
+import shutil
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from servetune.data import digest
 from servetune.errors import Conflict, Damaged
+from servetune.store.blobs import private_folder
 from servetune.store.documents import Documents, Register
 from servetune.store.manifests import Artifact, Ban, Current
 from servetune.store.records import Lease, Ledger
 
+_CACHED = 8
+
 
 class TargetStore:
-    def __init__(self, documents: Documents, prefix: str) -> None:
-        self.documents, self.prefix = documents, prefix
+    def __init__(self, documents: Documents, prefix: str, cache: Path | None = None) -> None:
+        """`cache` is the folder for copies of artifacts that are not on this machine's disk."""
+        self.documents, self.prefix, self._cache = documents, prefix, cache
         self._current = Register(documents, f"{prefix}/current.json", Current)
         self._ledger = Register(documents, f"{prefix}/ledger.json", Ledger)
         self._lease = Register(documents, f"{prefix}/lease.json", Lease)
@@ -59,11 +67,15 @@ class TargetStore:
             return None
         return lease if lease and lease.alive() else None
 
-    def hold(self, lease: Lease) -> None:
-        """Take, renew or release the lease. Raises Conflict if another builder has it."""
+    def hold(self, lease: Lease, *, inherit: bool = False) -> None:
+        """Take, renew or release the lease. Raises Conflict if another builder has it.
+
+        With `inherit`, it is taken from whoever holds it for the same job.
+        """
 
         def take(held: Lease | None) -> Lease:
-            if held and held.token != lease.token and held.alive():
+            inherited = inherit and held and held.job == lease.job
+            if held and held.token != lease.token and held.alive() and not inherited:
                 raise Conflict(f"Builder {held.process.pid} on {held.process.host} is at work.")
             return lease
 
@@ -78,23 +90,46 @@ class TargetStore:
 
     def fetch(self, artifact: Artifact) -> Path:
         """The artifact's folder on this machine, verified. Raises Damaged."""
-        folder = self.documents.blobs.local(f"{self.prefix}/files/{artifact.id}")
+        blobs, prefix = self.documents.blobs, f"{self.prefix}/files/{artifact.id}"
+        own = blobs.folder(prefix)
+        folder = own or self._cached(artifact)
         for name, checksum in artifact.files.items():
-            if not (folder / name).is_file() or _sha256(folder / name) != checksum:
-                raise Damaged(f"The stored file {name} of {artifact.id} is missing or damaged.")
+            if _holds(folder / name, checksum):
+                continue
+            if own is None:
+                with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                    blobs.download(f"{prefix}/{name}", Path(scratch, name))
+                    if _holds(Path(scratch, name), checksum):
+                        os.replace(Path(scratch, name), folder / name)
+                        continue
+            raise Damaged(f"The stored file {name} of {artifact.id} is missing or damaged.")
+        return folder
+
+    def _cached(self, artifact: Artifact) -> Path:
+        """The artifact's place in the cache, from which the least recently used make room."""
+        assert self._cache is not None
+        folder = private_folder(self._cache / artifact.id)
+        os.utime(folder)
+        with contextlib.suppress(FileNotFoundError):  # another worker is making room too
+            for old in sorted(self._cache.iterdir(), key=os.path.getmtime)[:-_CACHED]:
+                shutil.rmtree(old)
         return folder
 
     def artifacts(self) -> list[str]:
-        return self.documents.blobs.list(f"{self.prefix}/files")
+        return self.documents.blobs.names(f"{self.prefix}/files")
 
     def delete_artifact(self, artifact: str) -> None:
-        self.documents.writable().delete(f"{self.prefix}/files/{artifact}")
+        self.documents.writable().clear(f"{self.prefix}/files/{artifact}")
 
 
 def describe_artifact(folder: Path) -> Artifact:
     paths = sorted(path for path in folder.iterdir() if path.is_file())
     files = {path.name: _sha256(path) for path in paths}
     return Artifact(id=digest(files), files=files, size=sum(p.stat().st_size for p in paths))
+
+
+def _holds(path: Path, checksum: str) -> bool:
+    return path.is_file() and _sha256(path) == checksum
 
 
 def _sha256(path: Path) -> str:

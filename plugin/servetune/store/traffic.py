@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
+from servetune.store.blobs import read_all
 from servetune.store.documents import Documents
 from servetune.traffic.counts import ShapeCounts
 from servetune.traffic.reservoir import Entry
@@ -24,12 +25,15 @@ class TrafficStore:
 
     def entries(self) -> list[Entry]:
         known = self._parsed
-        names = self._documents.blobs.list(f"{self.prefix}/samples")
+        names = self._documents.blobs.names(f"{self.prefix}/samples")
         self._parsed = {name: known.get(name) or Entry.parse(name) for name in names}
         return list(filter(None, self._parsed.values()))
 
     def sample(self, entry: Entry) -> bytes | None:
         return self._documents.blobs.get(f"{self.prefix}/samples/{entry.name}")
+
+    def samples(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, bytes | None]]:
+        return zip(entries, read_all(self._documents.blobs, self.sample, entries), strict=True)
 
     def put_sample(self, entry: Entry, data: bytes) -> None:
         self._documents.writable().put(f"{self.prefix}/samples/{entry.name}", data)
@@ -41,7 +45,7 @@ class TrafficStore:
 
     def counts(self) -> dict[str, ShapeCounts]:
         """By worker."""
-        names = self._documents.blobs.list(f"{self.prefix}/shapes")
+        names = self._documents.blobs.names(f"{self.prefix}/shapes")
         found = {n: self._documents.read(f"{self.prefix}/shapes/{n}", ShapeCounts) for n in names}
         return {name.removesuffix(".json"): counts for name, counts in found.items() if counts}
 

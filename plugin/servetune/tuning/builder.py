@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
+from servetune.data import digest
 from servetune.errors import Conflict, ServeTuneError, Untunable, one_line
 from servetune.host import free_memory
 from servetune.policy import MOST_FAILURES, Job, Task
 from servetune.store.store import ModelStore, Store
+from servetune.tuning import model_folder
 from servetune.tuning.journal import Journal
 from servetune.tuning.process import enforce, settle
 
@@ -29,7 +31,7 @@ log = logging.getLogger("servetune")
 def main() -> None:
     job = Job.model_validate_json(sys.stdin.buffer.read())
     settle(job.parent)
-    model = Store(Path(job.home)).model(job.model)
+    model = Store(job.home).model(job.model)
     try:
         journal = Journal(job, model.target(job.target))
     except Conflict as conflict:
@@ -43,7 +45,8 @@ def main() -> None:
         journal.close()
 
     journal.stage("waiting for another model's builder")
-    with FileLock(model.store.scratch("devices") / f"{job.device.replace(':', '')}.lock"):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") if job.device != "cpu" else None
+    with FileLock(model.store.scratch("devices") / f"{digest(job.device, visible)}.lock"):
         journal.stage("loading the model")
         memory = job.settings.build_memory or int(0.8 * free_memory())
         enforce(job.settings.build_timeout, memory, stop)
@@ -77,7 +80,7 @@ def _concluding(journal: Journal, signature: str | None, work: Callable[[], None
 
 def _build(job: Job, model: ModelStore, journal: Journal, work: Path) -> None:
     shutil.rmtree(work, ignore_errors=True)
-    run_tasks(_load(job, work / "model"), model, journal, work)
+    run_tasks(_load(job, model, work / "model"), model, journal, work)
 
 
 def run_tasks(
@@ -91,12 +94,12 @@ def run_tasks(
         shutil.rmtree(folder)
 
 
-def _load(job: Job, folder: Path) -> dict[str, nn.Module]:
+def _load(job: Job, model: ModelStore, folder: Path) -> dict[str, nn.Module]:
     """Run the user's `initialize` again, in a copy of the model's folder."""
     import torch
 
     from servetune.model.discovery import find_modules
-    from servetune.model.identity import weights_digest
+    from servetune.model.identity import hardware_of, weights_digest
     from servetune.model.memory import require_memory
     from servetune.model.user_handler import fresh_context, start_handler
 
@@ -106,14 +109,17 @@ def _load(job: Job, folder: Path) -> dict[str, nn.Module]:
         torch.cuda.set_device(device)
         require_memory(device, 4 * job.weight_bytes + 2**30, "it")
 
+    if (here := hardware_of(device).description) != job.hardware:
+        raise ServeTuneError(
+            f"the builder has {here} but the worker {job.hardware}. Give both the same releases, "
+            "and choose the builder's nodes with servetune.builder_resources."
+        )
+
     source = Path(job.model_dir)
-    # An archive's own virtual environment is used where it lies.
-    shutil.copytree(
-        source,
-        folder,
-        ignore=lambda at, _: ["venv"] if Path(at) == source else [],
-        ignore_dangling_symlinks=True,
-    )
+    if job.archive:
+        model_folder.unpack(model.target(job.target).fetch(job.archive), folder)
+    else:
+        model_folder.copy(source, folder)
     own = [
         str(folder) if Path(p).resolve() == source.resolve() else p for p in job.python_path if p
     ]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from servetune.accuracy.compare import distances
-from servetune.accuracy.evidence import Evidence
+from servetune.accuracy.evidence import Evidence, Tally
 from servetune.accuracy.rules import Answer
 from servetune.accuracy.verdict import DECISIVE_ROWS, Verdict, judge
 from servetune.backends.runner import Declined
@@ -27,6 +27,7 @@ QUICK_ROWS = 256
 _MOST_ROWS = 2 * DECISIVE_ROWS
 _LOOK_EVERY = 64
 _CORNER_ROWS = 3
+_ROUNDING = 1e-3  # spreads
 
 
 @dataclass
@@ -36,11 +37,17 @@ class Exam:
     evidence: Evidence = field(default_factory=Evidence)
     judged: set[int] = field(default_factory=set)
 
+    def _distances(self) -> list[Tally]:
+        tallies = self.evidence.tallies.values()
+        return [t for by in tallies for k, t in by.items() if k in ("distance", "unequal")]
+
     def tolerance(self) -> float:
         """How far a few calls may be off before that means a fault, and not rounding."""
-        tallies = self.evidence.tallies.values()
-        usual = [t.mean for by in tallies for k, t in by.items() if k in ("distance", "unequal")]
-        return min(0.75, max(0.1, 10 * max(usual, default=0.0)))
+        return min(0.75, max(0.1, 10 * max((t.mean for t in self._distances()), default=0.0)))
+
+    def exact(self) -> bool:
+        """Whether no row differs by more than the rounding of FP32."""
+        return all(tally.worst < _ROUNDING for tally in self._distances())
 
 
 class Gate:
@@ -52,13 +59,16 @@ class Gate:
     def examine(self, route: LoadedRoute, exam: Exam, enough: int = _MOST_ROWS) -> Verdict:
         """Add held-out rows that the exam has not seen, until it is refused or they run out.
 
-        A pass ends it too, from `enough` rows on, or where the original would have to be run.
+        A pass ends it too: at once if the answers are exact, else from `enough` rows on, or
+        sooner where the original would have to be run.
         """
         study, evidence = self._study, exam.evidence
         verdict, looked = judge(evidence, self._settings), evidence.rows
         for call in sorted(study.calls, key=lambda call: not call.outputs):
             settled = evidence.rows >= (enough if call.outputs else min(enough, 2 * QUICK_ROWS))
-            if verdict.outcome == "refuse" or (verdict.outcome == "pass" and settled):
+            if verdict.outcome == "refuse":
+                break
+            if verdict.outcome == "pass" and (settled or exam.exact()):
                 break
             if evidence.rows >= _MOST_ROWS or (enough <= QUICK_ROWS and settled):
                 break

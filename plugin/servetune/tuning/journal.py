@@ -39,13 +39,17 @@ class Journal:
         self.judging = job.order.trigger == FRESH_ROWS
         self._lock = threading.RLock()
         self._lease = Lease(
-            process=Process.current(), seen=0.0, token=uuid.uuid4().hex, trigger=job.order.trigger
+            process=Process.current(),
+            seen=time.time(),
+            token=uuid.uuid4().hex,
+            job=job.id,
+            trigger=job.order.trigger,
         )
         self._build = Build(trigger=job.order.trigger, started=time.time(), reason=_KILLED)
         self._ended: dict[str, Attempt] = {}
-        self._renew()
+        store.hold(self._lease, inherit=True)
         ledger = store.ledger()
-        if ledger.runs != job.order.basis:
+        if ledger.runs != job.order.basis and ledger.job != job.id:
             self._renew(released=True)
             raise Conflict("Another builder has been at work since this one was ordered.")
         self.earlier = {
@@ -60,7 +64,7 @@ class Journal:
     def _begin(self, ledger: Ledger) -> Ledger:
         if ledger.running:
             ledger = ledger.finishing(ledger.running)
-        ledger = ledger.but(runs=ledger.runs + 1)
+        ledger = ledger.but(runs=ledger.runs + 1, job=self.job.id)
         if self.judging:
             return ledger
         killed = {

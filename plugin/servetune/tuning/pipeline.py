@@ -54,6 +54,7 @@ class Pipeline:
         self._earlier = journal.earlier[study.signature.id]
         self._padding: Padding | None = None
         self._first_gated = self._best_plain = 0.0
+        self._best: Recipe | None = None
 
     def run(self) -> Attempt:
         study, journal, job = self._study, self._journal, self._journal.job
@@ -79,6 +80,8 @@ class Pipeline:
                 ):
                     missed.append((report.speedup or 0.0, recipe))
         self._search(missed)
+        if self._best and (fused := self._workshop.fused(self._best)):
+            self._try(fused)
 
         outcome, reason = contest.result()
         lasting = outcome == "published" and job.order.trigger != "engine withdrawn"
@@ -102,7 +105,8 @@ class Pipeline:
         report, fast = self._enter(recipe, None)
         speedup = report.speedup or 0.0
         if report.verdict in ("pass", "undecided"):
-            self._best_plain = max(self._best_plain, speedup)
+            if speedup > self._best_plain:
+                self._best, self._best_plain = recipe, speedup
             if self._padding and speedup >= _PROMISING * self._best_plain:
                 self._enter(recipe, self._padding)
         return report, fast

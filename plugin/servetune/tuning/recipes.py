@@ -20,6 +20,7 @@ class Recipe(NamedTuple):
     impossible: str | None = None
     keep_float: tuple[str, ...] = ()
     by_modelopt: bool = False
+    fused: bool = False
 
     @property
     def quantized(self) -> bool:

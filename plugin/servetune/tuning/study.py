@@ -56,9 +56,9 @@ class Call:
 
 def read_calls(traffic: TrafficStore, entries: Iterable[Entry]) -> Iterator[Call]:
     """Damaged samples are deleted; empty ones, and those just evicted, are passed over."""
-    for entry in entries:
+    for entry, data in traffic.samples(list(entries)):
         try:
-            if data := traffic.sample(entry):
+            if data:
                 sample = decode_sample(data)
                 if all(tensor.numel() for tensor in sample.inputs):
                     yield Call(entry, *sample)

@@ -32,6 +32,7 @@ class Trial(Data):
     folder: Path
     ranges: dict[str, tuple[float, float]] | None
     keep_float: tuple[str, ...]
+    fused: bool
     calibration: Path | None
     """A folder of batches, if ModelOpt is to quantize from data and not from `ranges`."""
     timing_cache: Path
@@ -65,6 +66,10 @@ def _make(trial: Trial) -> None:
         convert(
             trial.source, engine, route.precision, ranges=trial.ranges, keep_float=trial.keep_float
         )
+        if trial.fused:
+            from servetune.backends.onnxruntime.fusion import fuse_attention
+
+            fuse_attention(engine)
     else:
         _build_plan(trial, engine)
 

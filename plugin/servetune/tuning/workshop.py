@@ -125,6 +125,15 @@ class Workshop:
             torch.cuda.get_device_capability(self._device) if on_gpu else (0, 0),
         )
 
+    def fused(self, recipe: Recipe) -> Recipe | None:
+        """The recipe with attention fused, where there is any. TensorRT fuses it by itself."""
+        nodes = graph.load_model(self.reach.graph, weights=False).graph.node
+        weights = {node.output[0] for node in nodes if node.op_type == "Softmax"}
+        attends = any(node.op_type == "MatMul" and node.input[0] in weights for node in nodes)
+        if self.backend == ONNXRUNTIME and attends:
+            return recipe._replace(label=f"{recipe.label}+fused", fused=True)
+        return None
+
     def ranges(self, precision: str) -> dict[str, tuple[float, float]]:
         """By default only INT8 clips rare values: a floating-point format has room for them."""
         method: str = self._job.settings.calibration
@@ -195,6 +204,7 @@ class Workshop:
                 folder=folder,
                 ranges=self._ranges_for(recipe),
                 keep_float=recipe.keep_float,
+                fused=recipe.fused,
                 calibration=self._calibration_folder() if recipe.by_modelopt else None,
                 timing_cache=cache,
                 device=str(self._device),

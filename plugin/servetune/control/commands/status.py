@@ -67,9 +67,15 @@ def _details(console: Console, found: dict[str, Any]) -> None:
 
     _table(
         console,
-        ["Worker", "Engine", "Calls", "By engine", "Shadow rows", "Problem"],
+        ["Replica", "Worker", "Engine", "Calls", "By engine", "Shadow rows", "Problem"],
         [
-            [w["pid"], w["engine"], w["calls"], w["engine_calls"], w["shadow_rows"], w["problem"]]
+            [
+                f"{w['host']}/{w['replica']}",
+                *(
+                    w[k]
+                    for k in ("pid", "engine", "calls", "engine_calls", "shadow_rows", "problem")
+                ),
+            ]
             for w in found["workers"]
         ],
     )

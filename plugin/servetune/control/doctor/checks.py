@@ -28,7 +28,12 @@ def run_checks() -> Iterator[Finding]:
     yield check_torchserve()
     yield from check_runtime("torch", "PyTorch", "torch onnxscript")
     yield from check_runtime("onnxruntime", "ONNX Runtime", "onnxruntime onnx")
-    yield check_store(Store())
+    try:
+        store = Store()
+    except ServeTuneError as error:
+        yield Finding("Store", "fault", str(error), "Correct SERVETUNE_HOME.")
+    else:
+        yield check_store(store) if isinstance(store.home, Path) else check_bucket(store)
 
 
 def check_java() -> Iterator[Finding]:
@@ -85,9 +90,23 @@ def check_runtime(name: str, subject: str, packages: str) -> Iterator[Finding]:
         yield Finding(subject, "fault", said[0][:300], remedy)
 
 
+def check_bucket(store: Store) -> Finding:
+    """Writes one small object, to see that writes are allowed and their conditions honoured."""
+    try:
+        models = store.models()
+        store.documents.blobs.swap(".probe", b"probe", b"probe")
+    except ServeTuneError as error:
+        found, _, remedy = str(error).partition(". ")
+        return Finding("Store", "fault", found, remedy)
+    except OSError as error:
+        remedy = "Check the bucket, the credentials and AWS_ENDPOINT_URL."
+        return Finding("Store", "fault", str(error), remedy)
+    return Finding("Store", "ok", f"{store.home}, {len(models)} model{'s' * (len(models) != 1)}")
+
+
 def check_store(store: Store) -> Finding:
     """Leaves the store as it is, and does not make it."""
-    home, elsewhere = store.home, "point SERVETUNE_HOME at another folder."
+    home, elsewhere = Path(store.home), "point SERVETUNE_HOME at another folder."
     try:
         nearest: Path = next(path for path in (home, *home.parents) if path.exists())
         with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:

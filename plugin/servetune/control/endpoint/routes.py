@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote
 
 from servetune.control import operations
 from servetune.control.status import all_statuses, model_status
 from servetune.errors import Conflict, NotFollowed, ServeTuneError, UnknownModel, one_line
+from servetune.store.store import Home
 
 _ACTIONS: dict[str, Callable[..., str]] = {
     "rebuild": operations.rebuild,
@@ -29,7 +29,7 @@ _USAGE = (
 Answer = tuple[int, dict[str, Any]]
 
 
-def answer(method: str, uri: str, home: Path | None = None) -> Answer:
+def answer(method: str, uri: str, home: Home | None = None) -> Answer:
     path, _, query = uri.partition("?")
     parts = [unquote(part) for part in path.rstrip("/").split("/")[2:]]
     action = parts.pop() if len(parts) > 1 and parts[-1] in _ACTIONS else None

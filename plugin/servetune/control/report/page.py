@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import jinja2
 
 from servetune.control.report import charts
-from servetune.control.status import model_status
+from servetune.control.status import model_status, versions_of
 from servetune.errors import ServeTuneError
-from servetune.store.store import Store
+from servetune.store.store import Home, ModelStore
 from servetune.traffic.counts import merge
 from servetune.traffic.layout import Shapes
 from servetune.traffic.signature import Signature
@@ -26,9 +26,9 @@ class Calls(NamedTuple):
     counts: Mapping[Shapes, int]
 
 
-def write_report(model: str, output: Path, home: Path | None = None) -> Path:
+def write_report(model: str, output: Path, home: Home | None = None) -> Path:
     status = model_status(model, home)
-    page = render(status, _recorded_calls(Store(home), status["model"]))
+    page = render(status, _recorded_calls(versions_of(model, home)[-1].model))
     try:
         output.write_text(page, encoding="utf-8")
     except OSError as error:
@@ -78,8 +78,8 @@ def render(status: Mapping[str, Any], traffic: Sequence[Calls]) -> str:
     )
 
 
-def _recorded_calls(store: Store, name: str) -> list[Calls]:
-    model, found = store.model(name), []
+def _recorded_calls(model: ModelStore) -> list[Calls]:
+    found = []
     for traffic in map(model.traffic, model.signatures()):
         counts = merge(worker.total for worker in traffic.counts().values())
         if counts and (signature := traffic.signature()):

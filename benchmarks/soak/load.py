@@ -1,0 +1,68 @@
+"""Clients that never stop, and compare every answer with the original's."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import safetensors.torch
+import torch
+
+from servetune.accuracy.evidence import Evidence
+from servetune.accuracy.rules import Answer, Rule
+from servetune.control.server import TorchServe
+
+CLIENTS = 4
+_GAP = 0.04
+_RULES = [Rule(name="logits", kind="scores")]
+
+
+class Load:
+    """Change `lengths` and `loudness` to change the traffic."""
+
+    def __init__(self, server: TorchServe, original: torch.nn.Module) -> None:
+        self._server, self._original = server, original
+        self.lengths, self.loudness = (30, 34), 1.0
+        self.sent = 0
+        self.failures: list[str] = []
+        self.evidence = Evidence()
+        self.engines: Counter[str] = Counter()
+        self.latest: deque[str] = deque(maxlen=50)
+        """Who gave the latest answers."""
+        self._lock = threading.Lock()
+        self._stop = threading.Event()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._stop.clear()
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            clients = [pool.submit(self._client, self.sent + n) for n in range(CLIENTS)]
+            try:
+                yield
+            finally:
+                self._stop.set()
+            for client in clients:
+                client.result()
+
+    def _client(self, seed: int) -> None:
+        draw = torch.Generator().manual_seed(seed)
+        while not self._stop.wait(_GAP - time.monotonic() % _GAP):  # together, so in one batch
+            length = int(torch.randint(*self.lengths, (), generator=draw))
+            level = torch.rand(2, 4, 1, generator=draw) * 4 - 2
+            signal = self.loudness * (level + torch.rand(2, 4, length, generator=draw) - 0.5)
+            reply = self._server.predict("soak", safetensors.torch.save({"signal": signal}))
+            with torch.no_grad():
+                expected = self._original(signal).numpy()
+            with self._lock:
+                self.sent += 1
+                if reply.status != 200:
+                    self.failures.append(f"{reply.status}: {reply.text[:200]}")
+                    continue
+                found = safetensors.torch.load(reply.body)["output"].numpy()
+                self.evidence.add(_RULES, Answer([expected]), [found])
+                self.latest.append(reply.headers["X-ServeTune-Engine"])
+                self.engines[self.latest[-1]] += 1

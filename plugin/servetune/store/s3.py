@@ -1,0 +1,160 @@
+"""A store in an S3 bucket, or in anything that speaks its protocol with conditional writes."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from servetune.errors import StoreError, Unreachable, one_line
+from servetune.store.blobs import Stored
+
+_MISSING = ("404", "NoSuchKey")
+_LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict", *_MISSING)
+_REMEMBERED = 64  # documents, so that reading an unchanged one moves no body
+_PROBE = ".probe"
+
+
+class S3Blobs:
+    """See `Blobs`. Credentials, region and endpoint are boto3's usual ones."""
+
+    remote = True
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._bucket, _, root = url.removeprefix("s3://").partition("/")
+        self._root = f"{root}/" if root else ""
+        self._lock = threading.Lock()
+        self._made: Any = None
+        self._known: dict[str, tuple[str, bytes]] = {}
+        self._conditional = False
+
+    def _connect(self) -> Any:
+        try:
+            import boto3
+            from botocore.config import Config
+        except ImportError:
+            raise StoreError(
+                f"The store {self._url} needs boto3. Install ServeTune with its s3 extra."
+            ) from None
+        config = Config(
+            connect_timeout=3,
+            read_timeout=20,
+            retries={"mode": "standard", "total_max_attempts": 2},
+            max_pool_connections=16,
+            # Every file has a checksum of ours, and many servers reject S3's newer ones.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        return boto3.Session().client("s3", config=config)
+
+    @contextlib.contextmanager
+    def _client(self, *expected: str) -> Iterator[Any]:
+        """An error with one of the `expected` codes ends the block quietly."""
+        try:
+            with self._lock:
+                self._made = self._made or self._connect()
+            yield self._made
+        except (StoreError, OSError):
+            raise
+        except Exception as error:
+            if _code(error) not in expected:
+                raise Unreachable(f"{self._url} cannot be used: {one_line(error)}") from error
+
+    def _at(self, key: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": self._root + key}
+
+    def _get(self, key: str) -> tuple[str, bytes] | None:
+        """The ETag and the bytes."""
+        known = self._known.get(key)
+        with self._client(*_MISSING) as client:
+            unless = {"IfNoneMatch": known[0]} if known else {}
+            try:
+                reply = client.get_object(**self._at(key), **unless)
+            except client.exceptions.ClientError as error:
+                if _code(error) == "304":
+                    return known
+                raise
+            found = reply["ETag"], reply["Body"].read()
+            if key.endswith(".json"):
+                if len(self._known) >= _REMEMBERED:
+                    self._known.clear()
+                self._known[key] = found
+            return found
+        return None
+
+    def get(self, key: str) -> bytes | None:
+        found = self._get(key)
+        return found[1] if found else None
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._client() as client:
+            client.put_object(**self._at(key), Body=data)
+
+    def _put_if(self, key: str, tag: str | None, data: bytes) -> bool:
+        with self._client(*_LOST_THE_RACE) as client:
+            condition = {"IfMatch": tag} if tag else {"IfNoneMatch": "*"}
+            client.put_object(**self._at(key), Body=data, **condition)
+            return True
+        return False
+
+    def swap(self, key: str, expected: bytes | None, data: bytes) -> bool:
+        if not self._conditional:
+            self.put(_PROBE, b"probe")
+            if any(self._put_if(_PROBE, tag, b"probe") for tag in (None, f'"{"0" * 32}"')):
+                raise StoreError(
+                    f"The server of {self._url} ignores conditional writes, so two builders could "
+                    "overwrite each other. Upgrade it to one that honours If-Match on PUT."
+                )
+            self._conditional = True
+        tag, found = self._get(key) or (None, None)
+        return found == expected and self._put_if(key, tag, data)
+
+    def _pages(self, prefix: str, **options: str) -> list[dict[str, Any]]:
+        with self._client() as client:
+            pages = client.get_paginator("list_objects_v2")
+            below = f"{self._root}{prefix}/"
+            return list(pages.paginate(Bucket=self._bucket, Prefix=below, **options))
+
+    def names(self, prefix: str) -> list[str]:
+        paths = []
+        for page in self._pages(prefix, Delimiter="/"):
+            paths += [item["Key"] for item in page.get("Contents", ())]
+            paths += [item["Prefix"].rstrip("/") for item in page.get("CommonPrefixes", ())]
+        return [name for path in paths if (name := path.rpartition("/")[2])]
+
+    def walk(self, prefix: str) -> list[Stored]:
+        return [
+            Stored(item["Key"][len(self._root) :], item["Size"], item["LastModified"].timestamp())
+            for page in self._pages(prefix)
+            for item in page.get("Contents", ())
+            if not item["Key"].endswith("/")
+        ]
+
+    def delete(self, key: str) -> None:
+        with self._client(*_MISSING) as client:
+            client.delete_object(**self._at(key))
+
+    def clear(self, prefix: str) -> None:
+        for stored in self.walk(prefix):
+            self.delete(stored.key)
+
+    def upload(self, key: str, source: Path) -> None:
+        with self._client() as client:
+            client.upload_file(str(source), **self._at(key))
+
+    def download(self, key: str, target: Path) -> None:
+        with self._client(*_MISSING) as client:
+            client.download_file(**self._at(key), Filename=str(target))
+
+    def folder(self, prefix: str) -> Path | None:
+        return None
+
+    def sweep(self) -> None:
+        """Unfinished multipart uploads are for the bucket's lifecycle rule to remove."""
+
+
+def _code(error: Exception) -> object:
+    return (getattr(error, "response", None) or {}).get("Error", {}).get("Code")

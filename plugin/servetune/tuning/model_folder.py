@@ -1,0 +1,33 @@
+"""The builder's private copy of the model's folder: from the worker's, or through the store."""
+
+from __future__ import annotations
+
+import shutil
+import tarfile
+from pathlib import Path
+
+_PACKED = "model.tar"
+# TorchServe installs an archive's requirements in `venv`, which is used where it lies.
+_LEFT_OUT = ("venv", "__pycache__", "servetune-baked")
+
+
+def copy(source: Path, folder: Path) -> None:
+    shutil.copytree(
+        source,
+        folder,
+        ignore=lambda at, _: _LEFT_OUT if Path(at) == source else (),
+        ignore_dangling_symlinks=True,
+    )
+
+
+def pack(source: Path, artifact: Path) -> None:
+    artifact.mkdir(parents=True)
+    with tarfile.open(artifact / _PACKED, "w", dereference=True) as tar:
+        for path in sorted(source.iterdir()):
+            if path.name not in _LEFT_OUT and path.exists():
+                tar.add(path, path.name)
+
+
+def unpack(artifact: Path, folder: Path) -> None:
+    with tarfile.open(artifact / _PACKED) as tar:
+        tar.extractall(folder, filter="data")
