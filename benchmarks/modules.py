@@ -8,11 +8,8 @@ It runs on the GPU if there is one, and otherwise on one thread of the CPU.
 from __future__ import annotations
 
 import argparse
-import io
 import math
 import multiprocessing
-import os
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -22,88 +19,34 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
-from PIL import Image
 
 from benchmarks import peers
 from benchmarks.peers import Inputs, Peer
-from benchmarks.workloads import PADDED_LENGTH, Workload, add_arguments, record, work_folder
+from benchmarks.worker import NAME, Worker
+from benchmarks.workloads import Workload, add_arguments, record, work_folder
 from servetune.accuracy.evidence import Evidence
 from servetune.accuracy.verdict import judge
-from servetune.control import operations
-from servetune.control.archives import make_archive, wrap_archive
-from servetune.control.demo.run import is_settled
 from servetune.control.status import model_status
 from servetune.model.answers import answer, rows_first
-from servetune.model.user_handler import fresh_context
-from servetune.serving.handler import TunedHandler
 
 OURS = "ServeTune"
 _EXACT_SHAPES = 5
 
 
-def module_calls(workload: Workload, device: torch.device) -> list[Inputs]:
-    batches = [body if isinstance(body, list) else [body] for body in workload.requests()]
-    if workload.is_text:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(workload.source)
-        fixed = {"padding": "max_length", "max_length": PADDED_LENGTH}
-        padding = fixed if workload.traffic == "padded" else {"padding": "longest"}
-        coded = (tokenizer(b, truncation=True, return_tensors="pt", **padding) for b in batches)
-        return [{k: c[k].to(device) for k in ("attention_mask", "input_ids")} for c in coded]
-    usual = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    mean, deviation = map(torch.tensor, ((0.5,) * 3,) * 2 if workload.model == "vit" else usual)
-
-    def pixels(body: bytes) -> torch.Tensor:
-        values = torch.from_numpy(np.array(Image.open(io.BytesIO(body)))) / 255
-        return ((values - mean) / deviation).permute(2, 0, 1)
-
-    return [{"pixel_values": torch.stack([*map(pixels, batch)]).to(device)} for batch in batches]
-
-
-class Bench:
+class Bench(Worker):
     """One workload. `prepare` builds every contender; `measure` wants a quiet machine."""
 
     def __init__(self, workload: Workload, folder: Path) -> None:
-        self.workload, self.folder = workload, folder
-        self.on_gpu = torch.cuda.is_available()
-        self.device = torch.device("cuda:0" if self.on_gpu else "cpu")
-        self.calls = module_calls(workload, self.device)
+        super().__init__(workload, folder)
         rows = sum(len(next(iter(call.values()))) for call in self.calls) / len(self.calls)
         count = 16 if self.on_gpu else 8 if rows > 1 or not workload.is_text else 32
         self.timed = self.calls[1 :: (len(self.calls) // count) | 1][:count]
         self.contenders: dict[str, Peer] = {}
         self.limits: list[tuple[Inputs, Callable[[], None]]] = []
 
-    def _tune(self) -> None:
-        """The real worker and builder, told to start once they have seen the whole pass."""
-        workload, folder = self.workload, self.folder
-        os.environ["SERVETUNE_HOME"] = str(folder / "home")
-        make_archive(folder / "plain", "model", workload.handler, [workload.save(folder / "saved")])
-        # It only observes while the peers are made: their captures would collide with its own.
-        settings = {"min_samples": 4096, "mode": "observe"} | workload.settings
-        wrap_archive(folder / "plain", folder / "tuned", settings)
-        sys.path.insert(0, str(folder / "tuned"))
-        handler = TunedHandler(fresh_context("m", folder / "tuned", 0 if self.on_gpu else None, 1))
-        self.tuner = handler.tuner
-        tuned = peers.eager(self.tuner.interceptors[0].module)
-        self.references = []
-        for call in self.calls:
-            self.references.append([output.cpu() for output in tuned(call)])
-            while any(lane.room < 8 or lane.room_bytes < 2**25 for lane in self.tuner.lanes):
-                time.sleep(0.05)
-        time.sleep(1)
-        self.tuner.settings = self.tuner.settings.model_copy(update={"min_samples": 300})
-        self.contenders[OURS] = tuned
-
-    def _await(self, condition: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
-        while not condition(status := model_status("m")):
-            if status["state"] == "untuned" and not status["engines"]:
-                raise SystemExit(status["why"])
-            time.sleep(1)
-        return status
-
     def prepare(self) -> None:
-        self._tune()
+        self.record()
+        self.contenders[OURS] = self.tuned
         plain = self.workload.load().to(self.device)
         found = self.contenders
         found["eager"] = peers.eager(plain)
@@ -116,7 +59,7 @@ class Bench:
                 a.export for a in self.tuner.target.store.ledger().attempts.values() if a.export
             ]
 
-        self._await(lambda _: export())
+        self.until(lambda _: export())
         graph = self.tuner.target.store.fetch(export()[0].artifact) / "model.onnx"
         if self.on_gpu:
             by_size = sorted(self.timed, key=lambda call: next(iter(call.values())).numel())
@@ -133,12 +76,11 @@ class Bench:
                 graph, self.calls, convolutional, self.folder
             )
             found["OpenVINO"] = peers.open_vino(graph)
-        self._await(lambda status: status["engines"] and is_settled(status))
-        operations.pin("m")
+        self.adopt()
         for call in self.timed * (10 if self.on_gpu else 1):  # frequent shapes earn their graphs
             found[OURS](call)
         time.sleep(5 if self.on_gpu else 0)
-        self.status = model_status("m")
+        self.status = model_status(NAME)
 
     def accuracy(self, name: str) -> dict[str, Any]:
         """The gate's verdict on the traffic; ServeTune's is the one on its held-out rows."""
