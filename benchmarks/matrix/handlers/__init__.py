@@ -1,0 +1,1 @@
+"""Files that go into the archives. None of them knows of ServeTune."""

@@ -1,0 +1,185 @@
+"""Ways in which handlers use their modules. `handler.style` in the config names one."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from network import Network
+from ts.handler_utils.utils import send_intermediate_predict_response
+
+
+class Plain:
+    module = Network
+    calls = 0
+
+    def __init__(self, context):
+        torch.manual_seed(0)
+        self.model = self.module().eval()
+        self.start(context)
+
+    def start(self, context):
+        pass
+
+    def read(self, request):
+        return torch.tensor([request.get("body") or request["data"]])
+
+    def handle(self, requests, context):
+        self.calls += 1
+        with torch.no_grad():
+            return self.answer(torch.cat([*map(self.read, requests)]), context).tolist()
+
+    def answer(self, x, context):
+        return self.model(x)
+
+
+class FromText(Plain):
+    """gRPC delivers the body as bytes."""
+
+    def read(self, request):
+        return torch.tensor([[*map(float, request["body"].decode().strip("[]").split(","))]])
+
+
+class TwoModules(Plain):
+    def start(self, context):
+        self.second = Network().eval()
+
+    def answer(self, x, context):
+        return self.model(x) + self.second(x.flip(1))
+
+
+class SeveralCalls(Plain):
+    def answer(self, x, context):
+        return torch.cat([self.model(x), self.model(-x), self.model(x=x.flip(1))], dim=1)
+
+
+class KeepsAnOutput(Plain):
+    earlier = 0
+
+    def answer(self, x, context):
+        before, self.earlier = self.earlier, self.model(x)
+        return self.earlier + before
+
+
+class Threads(Plain):
+    def answer(self, x, context):
+        with ThreadPoolExecutor(3) as pool:
+            return torch.cat([*pool.map(torch.no_grad()(self.model), (x, -x, x.flip(1)))], dim=1)
+
+
+class Streams(Plain):
+    def answer(self, x, context):
+        first = self.model(-x).tolist()
+        send_intermediate_predict_response(first, context.request_ids, "Part", 200, context)
+        return self.model(x)
+
+
+class Autocast(Plain):
+    def answer(self, x, context):
+        with torch.autocast("cpu", torch.bfloat16):
+            return self.model(x).float()
+
+
+class Gradients(Plain):
+    def answer(self, x, context):
+        with torch.enable_grad():
+            return torch.autograd.grad(self.model(x.requires_grad_()).max(), x)[0]
+
+
+class ChangesWeights(Plain):
+    """The change comes once an engine serves."""
+
+    def answer(self, x, context):
+        if self.calls == 420:
+            self.model.classifier.weight.neg_()
+        return self.model(x)
+
+
+class ReplacesModule(Plain):
+    def answer(self, x, context):
+        if self.calls == 420:
+            self.model = Network().eval()
+        return self.model(x)
+
+
+class Hooks(Plain):
+    def start(self, context):
+        self.model.body.register_forward_hook(lambda _, __, found: setattr(self, "seen", found))
+
+    def answer(self, x, context):
+        return torch.cat([self.model(x), self.seen[:, :4]], dim=1)
+
+
+class DropoutLeftOn(Plain):
+    def start(self, context):
+        self.model.body.append(torch.nn.Dropout())
+
+
+class BranchesOnValues(Plain):
+    class module(Network):
+        def forward(self, x):
+            return super().forward(x) if x.sum() > 0 else -super().forward(x)
+
+
+class BranchesOnNumbers(Plain):
+    class module(Network):
+        def forward(self, x, level):
+            return super().forward(x) if level > 0 else level * super().forward(x)
+
+    def answer(self, x, context):
+        return self.model(x, float(x[0, 0]))
+
+
+class KeepsState(Plain):
+    class module(Network):
+        last = 0
+
+        def forward(self, x):
+            x, self.last = x + self.last, x.mean()
+            return super().forward(x)
+
+
+class ChangesInput(Plain):
+    class module(Network):
+        def forward(self, x):
+            return super().forward(x.mul_(2))
+
+    def answer(self, x, context):
+        return torch.cat([self.model(x), x], dim=1)
+
+
+class TakesArray(Plain):
+    class module(Network):
+        def forward(self, rows):
+            return super().forward(torch.from_numpy(rows))
+
+    def answer(self, x, context):
+        return self.model(x.numpy())
+
+
+class Compiled(Plain):
+    def __init__(self, context):
+        from torch._inductor import aoti_load_package
+
+        self.model = aoti_load_package(f"{context.system_properties['model_dir']}/model.pt2")
+
+
+class Onnx(Plain):
+    def __init__(self, context):
+        import onnxruntime
+
+        self.session = onnxruntime.InferenceSession(
+            f"{context.system_properties['model_dir']}/model.onnx"
+        )
+
+    def answer(self, x, context):
+        return self.session.run(None, {"x": x.numpy()})[0]
+
+
+served = None
+
+
+def handle(requests, context):
+    global served
+    if requests is None:
+        served = globals()[context.model_yaml_config["handler"]["style"]](context)
+        return None
+    return served.handle(requests, context)

@@ -1,0 +1,127 @@
+"""One row of the matrix, and how it is run."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.matrix.material import Material
+from benchmarks.matrix.transports import Transport, rest
+from servetune.control.archives import wrap_archive
+from servetune.control.server import Reply, TorchServe
+from servetune.control.status import model_status
+
+_COMPARED = 40
+_NUMBER = re.compile(r"-?\d+\.?\d*(?:e-?\d+)?")
+_ROUNDING = 1e-3
+_QUANTIZING = 0.2  # a cosine of 0.99 is a difference of 0.14
+_PATIENCE = 5.0  # seconds with no builder, after which none is coming
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    archive: Callable[[Path, Material], Path]
+    """Makes the user's archive in a folder."""
+    traffic: Callable[[Material], Sequence[Any]]
+    tuned: int = 1
+    """The routes that must serve in the end. With 0, being unharmed is enough."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    properties: dict[str, str] = field(default_factory=dict)
+    transport: Transport = rest
+    clients: int = 1
+    rejected: Sequence[Any] = ()
+    """Requests on which the original raises."""
+    lacks: Callable[[Material], str | None] = lambda material: None
+    """What the row needs and does not have here."""
+
+
+def difference(expected: Reply, found: Reply) -> float:
+    """Between the numbers in two replies, relative to their size."""
+    a, b = (np.array(_NUMBER.findall(reply.text), float) for reply in (expected, found))
+    if len(a) != len(b) or not a.any():
+        return float(expected.body != found.body)
+    return float(np.linalg.norm(a - b) / np.linalg.norm(a))
+
+
+def _settled(home: Path, timeout: float) -> dict[str, Any]:
+    started = busy = time.monotonic()
+    while True:
+        status, now = model_status("tuned", home), time.monotonic()
+        if (
+            status["builder"]
+            or status["state"] == "building"
+            or "A builder is at work" in status["why"]
+        ):
+            busy = now
+        if now - busy > _PATIENCE or now - started > timeout:
+            return status
+        time.sleep(0.5)
+
+
+def run(row: Row, material: Material, folder: Path, timeout: float) -> dict[str, Any]:
+    """Send the traffic once, wait for the builder, then compare with the unwrapped archive."""
+    store, home = folder / "store", folder / "home"
+    store.mkdir()
+    plain = row.archive(folder, material)
+    plain = plain.rename(store / plain.name)
+    tuned = store / plain.name.replace("plain", "tuned")
+    bodies = row.traffic(material)
+    wrap_archive(plain, tuned, {"min_samples": len(bodies) * 3 // 4} | row.settings)
+
+    env = {"SERVETUNE_HOME": str(home), "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    models = {"plain": plain.name, "tuned": tuned.name}
+    server = TorchServe(
+        store, models, workdir=folder / "server", env=env, properties=row.properties
+    )
+    with server, ThreadPoolExecutor(row.clients) as pool:
+
+        def send(model: str, bodies: Sequence[Any]) -> list[Reply]:
+            return list(pool.map(lambda body: row.transport(server, model, body), bodies))
+
+        replies = send("tuned", bodies)
+        if not row.tuned:  # a module with state must see the same calls in both
+            send("plain", bodies)
+        builds = len(_settled(home, timeout)["builds"])
+        compared = bodies[: min(_COMPARED, len(bodies) // 5)]
+        expected, found = (send(model, compared) for model in models)
+        errors = [[(r.status, r.body) for r in send(model, row.rejected)] for model in models]
+        time.sleep(1.5)
+        status = model_status("tuned", home)
+
+    differences = [*map(difference, expected, found)]
+    engine = status["engine"] if status["state"] == "tuned" else None
+    quantized = status["engine"] and any(
+        r["precision"] != "fp32" for r in status["engine"]["routes"]
+    )
+    failed = sum(reply.status != 200 for reply in (*replies, *found))
+    faults = {
+        "requests failed": failed,
+        "answers differ": np.median(differences) > _QUANTIZING
+        if quantized
+        else max(differences) > (_ROUNDING if not status["engine"] else 50 * _ROUNDING),
+        "errors differ": errors[0] != errors[1] or any(code == 200 for code, _ in errors[0]),
+        "not tuned": row.tuned and not (engine and len(engine["routes"]) == row.tuned),
+        "the engine is idle": row.tuned and not status["engine_share"],
+        "it keeps building": status["builder"] or len(status["builds"]) > builds,
+    }
+    seconds = [np.median([reply.seconds for reply in side]) for side in (expected, found)]
+    return {
+        "row": row.name,
+        "faults": [fault for fault, happened in faults.items() if happened],
+        "engine": engine and {key: engine[key] for key in ("label", "speedup", "figures")},
+        "rows": engine and engine["routes"][0]["rows"],
+        "why": status["why"],
+        "request_speedup": float(seconds[0] / seconds[1]),
+        "difference": float(np.median(differences)),
+        "sent": len(replies) + len(found),
+        "failed": failed,
+        "candidates": [c for build in status["builds"] for c in build["candidates"]],
+    }
