@@ -1,4 +1,5 @@
 import os
+import shutil
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("MKL_NUM_THREADS", "1")
@@ -51,3 +52,28 @@ def rig(tmp_path):
     yield make
     for worker in made:
         worker.close()
+
+
+@pytest.fixture(scope="session")
+def _tuned_home(tmp_path_factory):
+    from support.rig import Rig
+
+    folder = tmp_path_factory.mktemp("tuned")
+    worker = Rig(folder / "workerz", "Text", home=folder / "home")
+    worker.tune()
+    worker.tuner.model.forget(worker.tuner.heartbeat)
+    worker.close()
+    return folder / "home"
+
+
+@pytest.fixture
+def tuned(_tuned_home, rig, tmp_path):
+    """Makes workers of `Text` on a store that has an FP32 engine, which saves a build."""
+    shutil.copytree(_tuned_home, tmp_path / "home")
+
+    def make(**options):
+        worker = rig("Text", **options)
+        worker.send(3)
+        return worker
+
+    return make

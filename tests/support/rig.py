@@ -3,12 +3,14 @@
 import json
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from servetune.control.status import model_status
+from servetune.model.discovery import find_modules
 from servetune.serving.tuner import Deployment, Tuner
 from servetune.tuning.builder import run_tasks
 from servetune.tuning.journal import Journal
@@ -31,22 +33,36 @@ class Rig:
     """`model` is the tuned module and `plain` an untouched twin.
 
     A build runs the real builder's steps in this process, which saves importing torch again.
-    With `process=True` it is a real builder process.
+    With `process=True` it is a real builder process. `model` names a module of the zoo, or is a
+    function that makes a handler. `files` is a folder to add to the model's.
     """
 
     def __init__(
-        self, folder, model, *, home, seed=0, device="cpu", process=False, version="1.0", **settings
+        self,
+        folder,
+        model,
+        *,
+        home,
+        seed=0,
+        device="cpu",
+        process=False,
+        version="1.0",
+        files=None,
+        **settings,
     ):
         self.home, self.device, self._kind, self._seed = home, device, model, seed
         (folder / "MAR-INF").mkdir(parents=True)
         (folder / "MAR-INF/MANIFEST.json").write_text(json.dumps({"model": {}}))
         self.handler_file = folder / "rig_handler.py"
         self.handler_file.write_text(HANDLER.format(model=model, seed=seed, device=device))
-        self.model, self.plain = self.fresh(), self.fresh()
+        if files:
+            shutil.copytree(files, folder / files.name)
+        self.holder = self.make_holder()
+        if isinstance(model, str):
+            self.model, self.plain = self.holder.model, self.make_holder().model
         self.draw = torch.Generator().manual_seed(int(folder.name[-1], 36))
         section = {"handler": "rig_handler.py"} | QUICK | settings
-        holder = SimpleNamespace(model=self.model)
-        self.tuner = Tuner(Deployment("m", version, folder), [holder], section, home)
+        self.tuner = Tuner(Deployment("m", version, folder), [self.holder], section, home)
         self.answered_by = None
         self.tuner.board.announce = lambda engine: setattr(self, "answered_by", engine)
         self.jobs = []
@@ -54,8 +70,10 @@ class Rig:
             self.tuner.launcher.start = lambda job, log: self.jobs.append(job)
         self.step()
 
-    def fresh(self):
-        return zoo.make(self._kind, self._seed).to(self.device)
+    def make_holder(self):
+        if callable(self._kind):
+            return self._kind()
+        return SimpleNamespace(model=zoo.make(self._kind, self._seed).to(self.device))
 
     @property
     def store(self):
@@ -105,7 +123,8 @@ class Rig:
         assert self.jobs, self.status()["why"]
         journal = Journal(self.jobs[-1], self.store)
         work = self.tuner.model.work_folder(self.tuner.target.id)
-        run_tasks({"model": self.fresh()}, self.tuner.model, journal, work)
+        modules = find_modules([self.make_holder()], self.tuner.settings.modules)
+        run_tasks(modules, self.tuner.model, journal, work)
         journal.close()
         shutil.rmtree(work)
         self.jobs.clear()
@@ -126,6 +145,15 @@ class Rig:
                 return status
             assert time.monotonic() < deadline, status["why"]
             time.sleep(0.05)
+
+    def order(self, operation, *arguments, others=(), **options):
+        """An operator's command, which waits for the workers: they are stepped meanwhile."""
+        with ThreadPoolExecutor(1) as pool:
+            done = pool.submit(operation, "m", *arguments, home=self.home, **options)
+            while not done.done():
+                for worker in (self, *others):
+                    worker.step()
+        return done.result()
 
     def close(self):
         self.tuner.launcher.stop()

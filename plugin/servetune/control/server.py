@@ -153,7 +153,7 @@ class TorchServe:
         env = self._environment(self._temp)
         find_java(env=env)
 
-        self.ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
+        self.ports = dict(zip(_PORTS, free_ports(len(_PORTS)), strict=True))
         properties: dict[str, str] = {}
         for name, port in self.ports.items():
             if name.startswith("grpc"):
@@ -187,7 +187,7 @@ class TorchServe:
         while self._family and self._family.leader.poll() is None and time.monotonic() < deadline:
             # The frontend binds its gRPC ports last.
             if "Model server started" in self._latest_log() and all(
-                map(_listening, self.ports.values())
+                map(listening, self.ports.values())
             ):
                 key_file = self.workdir / "key_file.json"
                 keys = json.loads(key_file.read_text()) if key_file.exists() else {}
@@ -219,12 +219,12 @@ class TorchServe:
         return ServeTuneError(f"{finding}. From {self._log}:\n{quoted}")
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
         return [each.getsockname()[1] for each in sockets]
 
 
-def _listening(port: int) -> bool:
+def listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((HOST, port)) == 0

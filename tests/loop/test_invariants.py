@@ -1,0 +1,214 @@
+"""One test for each invariant of docs/architecture.md. The sixth is among the tests of calls."""
+
+import errno
+import logging
+import random
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from servetune.control import operations
+from servetune.errors import Conflict
+from servetune.model.route import LoadedRoute
+from servetune.serving.lane import PENDING_CALLS
+from servetune.store.blobs import FolderBlobs, usage
+from servetune.store.store import Store
+from servetune.tuning.journal import Journal
+from servetune.tuning.recipes import recipes
+from support.rig import candidates
+
+
+def fail(*_, **__):
+    raise OSError(errno.EIO, "injected")
+
+
+def reload(worker):
+    worker.store.change(lambda current: current.but(reloads=current.reloads + 1))
+
+
+@pytest.mark.parametrize(
+    ("broken", "activity"),
+    [
+        ("servetune.serving.interceptor.capture", "recording"),
+        ("servetune.serving.interceptor.flatten_call", "routing"),
+        ("servetune.store.traffic.TrafficStore.put_sample", "storing samples"),
+        ("servetune.policy.decide", "planning a build"),
+        ("servetune.model.route.open_runner", "adopting an engine"),
+        ("servetune.model.route.LoadedRoute.run", "running the engine"),
+    ],
+)
+def test_invariant_1_tuning_never_fails_a_request(tuned, monkeypatch, caplog, broken, activity):
+    worker = tuned()
+    monkeypatch.setattr(broken, fail)
+    if activity == "adopting an engine":
+        reload(worker)
+    for _ in range(4):
+        worker.check(length=200 if activity == "recording" else None)
+        worker.step()
+    assert worker.status()["workers"][0]["faults"][activity] >= 1
+    warnings = [r.message for r in caplog.records if r.levelno >= logging.WARNING]
+    assert sum(f"{activity} failed" in line for line in warnings) == 1
+
+
+def test_invariant_2_no_engine_serves_before_it_has_passed_and_won(rig, monkeypatch):
+    worker = rig("Classifier", min_speedup=1.1)
+    times = [10.0, 2.0]
+    monkeypatch.setattr(
+        "servetune.tuning.contest.race", lambda _, routes, __: times[: len(routes) + 1]
+    )
+    first = worker.tune()["engine"]["id"]
+
+    times[1:] = 1.9, 2.0
+    worker.order(operations.rebuild)
+    status = worker.build()
+    assert status["builds"][-1]["outcome"] == "kept" and status["engine"]["id"] == first
+
+    # From here on the original disagrees with every engine, the one that serves included.
+    monkeypatch.setattr(
+        "servetune.tuning.study.Study.reference",
+        lambda _, call: [-call.outputs[0]] if call.outputs else (),
+    )
+    monkeypatch.setattr("servetune.tuning.pipeline.Workshop.recipes", lambda _: [])
+    worker.order(operations.rebuild)
+    status = worker.build()
+    assert status["engine"] is None and "on new samples" in str(status["events"])
+    assert worker.check() == "original"
+
+
+def test_invariant_3_a_failed_build_or_an_unreadable_current_changes_nothing(tuned, monkeypatch):
+    worker = tuned()
+    engine = worker.check()
+    monkeypatch.setattr("servetune.tuning.workshop.run_trial", fail)
+    worker.order(operations.rebuild)
+    assert "injected" in worker.build()["builds"][-1]["reason"]
+    assert worker.check() == engine != "original"
+
+    for path in worker.home.rglob("current.json*"):
+        path.write_bytes(b"{")
+    worker.step()
+    assert worker.check() == engine and "damaged" in worker.status()["why"]
+
+
+def test_invariant_4_a_request_never_waits_for_a_load_or_the_disk(tuned, monkeypatch):
+    worker = tuned()
+    engine, stuck, free = worker.check(), threading.Semaphore(0), threading.Event()
+
+    def hang(*_, **__):
+        stuck.release()
+        free.wait()
+        fail()
+
+    reload(worker)
+    monkeypatch.setattr(LoadedRoute, "warm", hang)
+    threads = [threading.Thread(target=step) for step in (worker.tuner.follow, worker.tuner.keep)]
+    try:
+        threads[0].start()
+        assert stuck.acquire(timeout=60)
+        for method in ("get", "put", "names"):
+            monkeypatch.setattr(FolderBlobs, method, hang)
+        threads[1].start()
+        assert stuck.acquire(timeout=60)
+        assert {worker.check() for _ in range(2 * PENDING_CALLS)} == {engine}
+        assert worker.check(length=200) == "original"
+    finally:
+        free.set()
+        for thread in threads:
+            thread.join()
+
+
+def test_invariant_5_an_engine_is_warmed_and_spot_checked_before_it_is_visible(
+    tuned, rig, monkeypatch
+):
+    events, warm, close = [], LoadedRoute.warm, LoadedRoute.close
+    worker = tuned()
+    lane = worker.tuner.lanes[0]
+
+    def noting(name, method):
+        return lambda route: (events.append((name, lane.live.loaded is route)), method(route))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LoadedRoute, "warm", noting("warm", warm))
+        patch.setattr(LoadedRoute, "close", noting("close", close))
+        old = lane.live.loaded
+        reload(worker)
+        worker.tuner.follow()
+    assert events == [("warm", False), ("close", False)] and lane.live.loaded is not old
+
+    other = rig("Text")
+    forward = other.tuner.interceptors[0]._forward
+    other.tuner.interceptors[0]._forward = lambda *args: {"logits": -forward(*args)["logits"]}
+    other.send(5)
+    assert other.answered_by == "original" and "spot check" in other.tuner.heartbeat.problem
+
+
+def test_invariant_7_memory_and_disk_are_bounded(rig, monkeypatch):
+    monkeypatch.setattr("servetune.serving.recorder.MAX_SHAPES", 64)
+    worker = rig("Text", max_samples=200, max_sample_bytes="200kB")
+    draw, sizes = random.Random(0), []
+    for _ in range(4):
+        worker.send(400, lambda: worker.make_call(length=draw.randint(1, 300)))
+        sizes.append(usage(worker.tuner.model.store.documents.blobs, "models")[0])
+    (lane,) = worker.tuner.lanes
+    assert max(sizes) < 220_000 and len(lane.counts) <= 64
+    for _ in range(3 * PENDING_CALLS):  # with the background loop stuck
+        worker.check(length=draw.randint(300, 900))
+    assert len(lane.pending) <= PENDING_CALLS
+
+
+WRITER = """
+import sys, time
+from servetune.host import Process
+from servetune.store.records import Lease
+from servetune.store.store import Store
+target = Store(sys.argv[1]).model("m").target("t")
+target.hold(Lease(process=Process.current(), seen=time.time(), token=sys.argv[2], trigger="test"))
+while True:
+    print(target.change(lambda current: current.but(reloads=current.reloads + 1)).reloads, flush=True)
+    target.documents.writable().put("large", bytes(2**20))
+"""
+
+
+def test_invariant_8_everything_survives_sigkill(tmp_path):
+    target, draw = Store(tmp_path).model("m").target("t"), random.Random(0)
+    for token in "abcdef":
+        command = [sys.executable, "-c", WRITER, tmp_path, token]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
+            first = writer.stdout.readline()
+            assert first and target.builder().token == token
+            time.sleep(draw.uniform(0.02, 0.1))
+            writer.kill()
+            reported = int((first + writer.stdout.read()).split()[-1])
+        assert target.current().reloads in (reported, reported + 1) and target.builder() is None
+    assert target.documents.blobs.get("large") == bytes(2**20)
+
+
+def test_a_builder_that_lost_its_lease_cannot_publish(tuned):
+    worker = tuned()
+    worker.order(operations.rebuild)
+    worker.step()
+    route = worker.store.current().engines[0].routes[0]
+    stale = Journal(worker.jobs[-1], worker.store)
+    successor = Journal(worker.jobs[-1], worker.store)
+    with pytest.raises(Conflict, match="lost its lease"):
+        stale.publish(route)
+    assert successor.publish(route)
+    successor.close()
+
+
+def test_a_crashing_candidate_does_not_end_the_others(rig, monkeypatch):
+    run, commands = subprocess.run, []
+
+    def first_one_dies(command, **options):
+        commands.append(command)
+        crash = [sys.executable, "-c", "import os; os.kill(os.getpid(), 11)"]
+        return run(crash if len(commands) == 1 else command, **options)
+
+    monkeypatch.setattr("servetune.tuning.trial.subprocess.run", first_one_dies)
+    monkeypatch.setattr(
+        "servetune.tuning.pipeline.Workshop.recipes", lambda _: recipes("onnxruntime", None, [])[:2]
+    )
+    found = candidates(rig("Classifier").tune())
+    assert "SIGSEGV" in found["int8-dynamic"]["reason"] and found["fp32"]["published"]
