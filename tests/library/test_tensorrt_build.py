@@ -156,10 +156,11 @@ def test_profiles_lose_their_headroom_if_the_build_fails_with_it(mlp, plan, monk
 
 def test_polygraphy_is_set_to_the_library_that_was_found(python, trt):
     code = (
-        "import polygraphy.config, sys; from servetune.backends.tensorrt.library import is_rtx;"
-        "print(is_rtx() == polygraphy.config.USE_TENSORRT_RTX, 'torch' in sys.modules)"
+        "import polygraphy.config, polygraphy.backend.trt.loader as early;"
+        "from servetune.backends.tensorrt.library import is_rtx;"
+        "print(is_rtx() == polygraphy.config.USE_TENSORRT_RTX, early.trt.__name__)"
     )
-    assert python(code, POLYGRAPHY_USE_TENSORRT_RTX=None) == "True False"
+    assert python(code, POLYGRAPHY_USE_TENSORRT_RTX=None) == f"True {trt.__name__}"
 
 
 def test_a_missing_library_says_what_to_install(python):

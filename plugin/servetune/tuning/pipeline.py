@@ -105,8 +105,8 @@ class Pipeline:
         report, fast = self._enter(recipe, None)
         speedup = report.speedup or 0.0
         if report.verdict in ("pass", "undecided"):
-            if speedup > self._best_plain:
-                self._best, self._best_plain = recipe, speedup
+            self._best = recipe if fast else self._best
+            self._best_plain = max(self._best_plain, speedup)
             if self._padding and speedup >= _PROMISING * self._best_plain:
                 self._enter(recipe, self._padding)
         return report, fast

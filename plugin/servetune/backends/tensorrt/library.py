@@ -16,10 +16,7 @@ _RTX = "tensorrt_rtx"
 
 @functools.cache
 def load_library() -> Any:
-    """The TensorRT module, with Polygraphy set to use the same one.
-
-    Polygraphy binds to a library when its TensorRT backend is imported, so call this first.
-    """
+    """The TensorRT module, with Polygraphy set to use the same one."""
     choice = os.environ.get(_CHOICE)
     names = ["tensorrt", _RTX] if choice is None else ["tensorrt" if choice == "0" else _RTX]
     faults = []
@@ -32,15 +29,26 @@ def load_library() -> Any:
         if name != _RTX and int(library.__version__.split(".")[0]) < 10:
             faults.append(f"{name}: release {library.__version__} is older than 10")
             continue
-        os.environ[_CHOICE] = str(int(name == _RTX))
-        if config := sys.modules.get("polygraphy.config"):
-            vars(config)["USE_TENSORRT_RTX"] = name == _RTX
+        _bind_polygraphy(library)
         return library
     other = "" if choice is None else f", or unset {_CHOICE}, which rules out the other library"
     raise ServeTuneError(
         f"TensorRT cannot be loaded ({'; '.join(faults)}). Run pip install 'servetune[tensorrt]', "
         f"or 'servetune[tensorrt-rtx]' for an RTX card{other}."
     )
+
+
+def _bind_polygraphy(library: Any) -> None:
+    """Each of its modules picks a library when imported, and ModelOpt may have imported some."""
+    os.environ[_CHOICE] = str(int(library.__name__ == _RTX))
+    for name, module in list(sys.modules.items()):
+        if name == "polygraphy.config":
+            vars(module)["USE_TENSORRT_RTX"] = library.__name__ == _RTX
+        elif (
+            name.startswith("polygraphy.")
+            and type(vars(module).get("trt")).__name__ == "LazyModule"
+        ):
+            vars(module)["trt"] = sys.modules["polygraphy.mod"].lazy_import(library.__name__)
 
 
 def is_rtx() -> bool:
