@@ -88,10 +88,8 @@ def main() -> None:
                 replica.count.clear()
             serve(replicas, _SECONDS, draw)
             total, minutes = sum((r.count for r in replicas), Counter()), size * _SECONDS / 60
-            print(
-                f"| {size} | {total['requests'] / minutes:.0f} | {total['bytes'] / minutes / 1e3:.0f} |",
-                flush=True,
-            )
+            requests, kilobytes = total["requests"] / minutes, total["bytes"] / minutes / 1e3
+            print(f"| {size} | {requests:.0f} | {kilobytes:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

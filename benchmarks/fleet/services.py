@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from servetune.control.client import HOST
@@ -98,15 +98,14 @@ class S3Server:
 
 
 @contextlib.contextmanager
-def ray_cluster(folder: Path, env: Mapping[str, str]) -> Iterator[str]:
-    """One node with one CPU. Yields its address, for the `builder` setting."""
+def ray_cluster(folder: Path) -> Iterator[str]:
+    """One node with one CPU, in this process's environment. Yields its address, for the `builder` setting."""
     head, client = free_ports(2)
     # Without this file Ray asks cloud metadata services where it runs, statistics on or off.
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     own = {
         "HOME": str(folder),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_AUTH_MODE": "disabled",
     }
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short:
         options = f"start --head --block --node-ip-address={HOST} --port={head} --num-cpus=1"
@@ -118,7 +117,7 @@ def ray_cluster(folder: Path, env: Mapping[str, str]) -> Iterator[str]:
             "ray.scripts.scripts",
             options.split(),
             cwd=folder,
-            env={**os.environ, **env, **own},
+            env={**os.environ, **own},
             log=folder / "ray.log",
         )
         try:

@@ -46,7 +46,7 @@ def _stock(
     requirements: str = "",
     **more: Any,
 ) -> Row:
-    """TorchServe's `base_handler`."""
+    """TorchServe's `base_handler`, which takes its tensors from an envelope."""
 
     def archive(folder: Path, _: Material) -> Path:
         files = {"serialized_file": folder / "weights.pt"}
@@ -61,7 +61,8 @@ def _stock(
         make_archive(target := folder / f"plain{ending}", "m", "base_handler", [], config, **files)
         return target
 
-    return Row(name, archive, _vectors, **more)
+    properties = {"service_envelope": "body"} | more.pop("properties", {})
+    return Row(name, archive, _vectors, properties=properties, **more)
 
 
 def _handled(folder: Path, handler: str, files: list[Path], config: Any) -> Path:

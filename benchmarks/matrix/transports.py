@@ -21,7 +21,7 @@ def kserve(server: TorchServe, model: str, body: Any) -> Reply:
     """The server must have `service_envelope=kservev2`."""
     tensor = {"name": "x", "shape": [len(body)], "datatype": "FP32", "data": body}
     request = {"id": "one", "inputs": [tensor]}
-    return server._clients["inference"].request("POST", f"/v2/models/{model}/infer", request)
+    return server.post(f"/v2/models/{model}/infer", request)
 
 
 def grpc(server: TorchServe, model: str, body: Any) -> Reply:

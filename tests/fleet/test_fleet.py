@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import secrets
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -70,7 +71,9 @@ def test_a_fleet_builds_once_and_outlives_its_builder_and_its_bucket(tmp_path, m
         s3 = stack.enter_context(S3Server(tmp_path))
         for name, value in s3.env.items():
             monkeypatch.setenv(name, value)
-        ray = stack.enter_context(ray_cluster(tmp_path, s3.env))
+        monkeypatch.setenv("RAY_AUTH_MODE", "token")
+        monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+        ray = stack.enter_context(ray_cluster(tmp_path))
         source = Path(network.__file__)
         make_archive(tmp_path / "plain.mar", "m", source.with_name("function.py"), [source])
         settings = {"store": BUCKET, "builder": ray, "precisions": "fp32", "min_speedup": 0}

@@ -111,7 +111,7 @@ def test_case_17_gpu_and_host_memory_stay_flat_over_swaps(rig, monkeypatch):
     assert gpu_after <= gpu + 32 * 2**20 and host_after <= 1.05 * host
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp8"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp8", "int8"])
 def test_other_precisions_pass_and_serve(rig, precision):
     worker = rig("Classifier", device="cuda", precisions=[precision], gate={"min_agreement": 0.9})
     assert worker.tune(1500)["engine"]["precision"] == precision

@@ -48,7 +48,10 @@ def test_polygraphy_takes_it(written):
     entry = "import sys; from polygraphy.tools._main import main; sys.exit(main())"
     options = "run model.onnx --onnxrt --data-loader-script data_loader.py --validate"
     said = run("-c", entry, *options.split())
-    assert f"Completed {len(list((written / 'calibration').iterdir()))} iteration" in said
+    assert (
+        f"Iteration: {len(list((written / 'calibration').iterdir())) - 1}" in said
+        and "PASSED" in said
+    )
 
 
 def test_a_folder_that_holds_something_is_left_alone(written):

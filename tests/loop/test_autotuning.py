@@ -34,6 +34,7 @@ def test_case_2_growing_lengths_are_answered_at_once_and_end_in_a_better_engine(
     assert {worker.check(length=length) for length in lengths} == {new} != {old}
 
     assert old in worker.order(operations.rollback)
+    worker.send(2)
     assert worker.check() == old
 
 

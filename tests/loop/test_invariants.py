@@ -139,7 +139,9 @@ def test_invariant_5_an_engine_is_warmed_and_spot_checked_before_it_is_visible(
 
     other = rig("Text")
     forward = other.tuner.interceptors[0]._forward
-    other.tuner.interceptors[0]._forward = lambda *args: {"logits": -forward(*args)["logits"]}
+    other.tuner.interceptors[0]._forward = lambda ids, mask: {
+        "logits": -forward(ids, mask)["logits"]
+    }
     other.send(5)
     assert other.answered_by == "original" and "spot check" in other.tuner.heartbeat.problem
 
@@ -166,7 +168,7 @@ from servetune.store.store import Store
 target = Store(sys.argv[1]).model("m").target("t")
 target.hold(Lease(process=Process.current(), seen=time.time(), token=sys.argv[2], trigger="test"))
 while True:
-    print(target.change(lambda current: current.but(reloads=current.reloads + 1)).reloads, flush=True)
+    print(target.change(lambda now: now.but(reloads=now.reloads + 1)).reloads, flush=True)
     target.documents.writable().put("large", bytes(2**20))
 """
 

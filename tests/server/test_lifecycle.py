@@ -20,7 +20,7 @@ pytestmark = pytest.mark.server
 HEADER = "X-ServeTune-Engine"
 # The builder runs `initialize` too, and there it waits for as long as the file `hold` exists.
 HANDLER = """
-import os, sys, time
+import os, sys, time, torch
 from ts.torch_handler import base_handler
 
 class Handler(base_handler.BaseHandler):
@@ -28,6 +28,9 @@ class Handler(base_handler.BaseHandler):
         super().initialize(context)
         while "builder" in sys.argv[0] and os.path.exists(os.environ["HOLD"]):
             time.sleep(0.1)
+
+    def preprocess(self, requests):
+        return torch.tensor([request["body"] for request in requests])
 
     def explain_handle(self, data, raw):
         return self.model(data).tolist()
@@ -54,8 +57,8 @@ def server(tmp_path_factory):
         yield running
 
 
-def ask(server, model="m", headers=None):
-    reply = server.predict(model, torch.randn(16).tolist(), headers)
+def ask(server, model="m"):
+    reply = server.predict(model, torch.randn(16).tolist())
     assert reply.status == 200, reply.text
     return reply.headers[HEADER]
 
@@ -83,7 +86,8 @@ def test_case_19_a_build_may_take_longer_than_torchserves_timeouts(server):
 
 
 def test_explanations_bypass_the_engine(server):
-    assert ask(server, headers={"explain": "True"}) == "original" != ask(server)
+    reply = server.post("/explanations/m", torch.randn(16).tolist())
+    assert reply.status == 200 and reply.headers[HEADER] == "original" != ask(server)
 
 
 def test_describing_gives_the_status_and_nothing_private(server):

@@ -104,7 +104,10 @@ class TorchServe:
 
     def predict(self, model: str, body: object, headers: Mapping[str, str] | None = None) -> Reply:
         """`model` is NAME or NAME/VERSION. `body` is bytes, text, or a value to send as JSON."""
-        path = f"/predictions/{quote(model)}"
+        return self.post(f"/predictions/{quote(model)}", body, headers)
+
+    def post(self, path: str, body: object, headers: Mapping[str, str] | None = None) -> Reply:
+        """Call the inference API with its token."""
         return self._clients["inference"].request("POST", path, body, headers)
 
     def manage(self, method: str, path: str) -> Reply:

@@ -19,7 +19,7 @@ from servetune.errors import Untunable, one_line
 from servetune.model import structure
 from servetune.model.route import distinct_outputs
 from servetune.traffic.layout import Layout
-from servetune.tuning.original import Original
+from servetune.tuning.original import RANDOM, Original
 
 OPSET = 20
 UNBOUNDED = sys.maxsize
@@ -44,6 +44,7 @@ class _Flat(nn.Module):
     def __init__(self, original: Original) -> None:
         super().__init__()
         self.module, self._arguments = original.module, original.arguments
+        self.draws = original.draws
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         args, kwargs = structure.build(self._arguments, iter(inputs))
@@ -93,6 +94,8 @@ def _export_script(
             "The module mixes Python with TorchScript, and tracing it could freeze a branch. "
             "Name the TorchScript part in servetune.modules."
         )
+    if flat.draws:
+        raise Untunable(RANDOM)
     flat.training = False
     torch.onnx.export(
         torch.jit.trace(flat, inputs, check_trace=False),
@@ -114,6 +117,8 @@ def _export_program(
     varying = _varying(layout)
     dynamic = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in varying.values())
     program = torch.export.export(flat, inputs, dynamic_shapes=(dynamic,), strict=False)
+    if flat.draws and _uses_random_numbers(program):
+        raise Untunable(RANDOM)
     exported = _assumptions(program, list(varying.values()))
     converted = torch.onnx.export(
         program,
@@ -126,6 +131,21 @@ def _export_program(
     assert converted is not None
     converted.save(path, external_data=True)
     return exported
+
+
+def _uses_random_numbers(program: Any) -> bool:
+    """wav2vec2 and Whisper draw one for each layer, and look at it only in training."""
+
+    def is_random(node: Any) -> bool:
+        seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        named = zip(node.target._schema.arguments, node.args, strict=False) if seeded else ()
+        given = {argument.name: value for argument, value in named} | dict(node.kwargs)
+        if "attention" in str(node.target):
+            return bool(given.get("dropout_p"))
+        return seeded and given.get("train", True) and given.get("p", 1) != 0
+
+    graphs = [m.graph for m in program.graph_module.modules() if hasattr(m, "graph")]
+    return any(node.users and is_random(node) for graph in graphs for node in graph.nodes)
 
 
 def _assumptions(program: Any, varying: list[dict[int, str]]) -> Exported:

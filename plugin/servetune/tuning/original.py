@@ -15,6 +15,8 @@ from servetune.model.discovery import unwrapped
 from servetune.model.watch import Watch
 from servetune.traffic.signature import Signature
 
+RANDOM = "The module draws random numbers. If that is dropout, call eval()."
+
 
 class Original:
     def __init__(self, module: nn.Module, signature: Signature, device: torch.device) -> None:
@@ -24,6 +26,8 @@ class Original:
         self._watch = Watch(module)
         self.arguments = structure.revive(signature.arguments, device)
         self.result: structure.Node | None = None
+        self.draws = False
+        """Whether it draws random numbers. Only its graph can tell whether it uses them."""
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Its outputs on the CPU. Raises whatever the module raises."""
@@ -61,8 +65,7 @@ class Original:
         again = self(calls[0])
         if reason := self._watch.check() or self._watch.inspect():
             raise Untunable(f"{reason[0].upper()}{reason[1:]}.")
-        if not self._random_state().equal(random_state):
-            raise Untunable("The module draws random numbers. If that is dropout, call eval().")
+        self.draws = not self._random_state().equal(random_state)
         after_state = _state(self.module)
         changed = [
             key for key, (_, mark) in after_state.items() if state.get(key, (0, 0))[1] != mark
@@ -70,7 +73,9 @@ class Original:
         if changed:
             raise Untunable(f"The module keeps state between calls, in {changed[0]}.")
         if not reproduces(first, again):
-            raise Untunable("The module gives different answers to the same call.")
+            raise Untunable(
+                RANDOM if self.draws else "The module gives different answers to the same call."
+            )
         if self.result is None or structure.opaque(self.result) or not first:
             raise Untunable("The module returns something that an engine cannot make.")
         nodes = [node for _, node in structure.leaves(self.result) if node[0] == structure.TENSOR]

@@ -112,7 +112,7 @@ def _build_plan(trial: Trial, engine: Path) -> None:
         )
     options = BuildOptions(
         # Serving shares this GPU, and TensorRT would otherwise try tactics that take all of it.
-        workspace=min(trial.memory, torch.cuda.mem_get_info()[0] // 4),
+        workspace=min(max(trial.memory, 2**30), torch.cuda.mem_get_info()[0] // 4),
         timing_cache=trial.timing_cache if has_timing_cache() else None,
     )
     profiles = trial.route.envelope.profiles

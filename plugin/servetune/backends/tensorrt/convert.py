@@ -9,6 +9,7 @@ from pathlib import Path
 
 from servetune.backends import graph
 from servetune.backends.graph import Ranges
+from servetune.backends.tensorrt.library import is_rtx
 from servetune.backends.weights import check_node_names
 from servetune.errors import ServeTuneError, one_line
 
@@ -27,7 +28,8 @@ def convert(
 
     INT8 and FP8 take their scales from `ranges`, and run the other nodes, those in `keep_float`
     among them, in FP16. For FP16 and BF16, `keep_float` means FP32. Nodes that `ranges` shows
-    to overflow FP16 stay in FP32.
+    to overflow FP16 stay in FP32. So does all around INT8 in TensorRT-RTX, whose kernels would
+    hold the unscaled sums in FP16 and give infinity.
     """
     if precision not in PRECISIONS:
         raise ServeTuneError(
@@ -49,7 +51,8 @@ def convert(
             )
         else:
             insert_qdq(model, precision, ranges, keep_float)
-            model = to_half(model, "fp16", ranges, ())
+            if precision == "fp8" or not is_rtx():
+                model = to_half(model, "fp16", ranges, ())
             if precision == "fp8":
                 retype_as_fp8(model)
     graph.save_model(model, target)
