@@ -99,7 +99,7 @@ class S3Server:
 
 @contextlib.contextmanager
 def ray_cluster(folder: Path) -> Iterator[str]:
-    """One node with one CPU, in this process's environment. Yields its address, for the `builder` setting."""
+    """One node with one CPU, in this process's environment. Yields its address."""
     head, client = free_ports(2)
     # Without this file Ray asks cloud metadata services where it runs, statistics on or off.
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")

@@ -91,11 +91,11 @@ def test_an_undecided_candidate_is_judged_again_with_no_rebuild(rig, monkeypatch
 def test_scales_and_the_export_are_reused_while_the_samples_are_the_same(rig, monkeypatch):
     worker = rig("Image", precisions=["int8"], search_time=0)
     worker.send()
-    first = candidates(worker.build())["int8-static"]
+    first = candidates(worker.build())["int8-balanced"]
     monkeypatch.delattr("servetune.tuning.workshop.collect_ranges")
     monkeypatch.delattr("servetune.tuning.reach.export")
     worker.order(operations.rebuild)
-    assert candidates(worker.build())["int8-static"]["verdict"] == first["verdict"] != "failed"
+    assert candidates(worker.build())["int8-balanced"]["verdict"] == first["verdict"] != "failed"
 
 
 @pytest.mark.parametrize("version", ["1.0", "2.0"])

@@ -21,6 +21,7 @@ class Recipe(NamedTuple):
     keep_float: tuple[str, ...] = ()
     by_modelopt: bool = False
     fused: bool = False
+    balanced: bool = False
 
     @property
     def quantized(self) -> bool:
@@ -42,7 +43,10 @@ def recipes(
         static = Recipe("int8-static", "int8", calibrated=True)
         plain = Recipe("fp32", "fp32")
         convolutional = 2 * sum(kind == "Conv" for kind in operators) > len(operators)
-        found = [plain, static] if convolutional else [dynamic, plain, static]
+        balanced = Recipe("int8-balanced", "int8", calibrated=True, balanced=True)
+        found = [dynamic, plain, static]
+        if convolutional:
+            found = [plain, balanced, static._replace(unless=("int8",))]
         lacking = dict.fromkeys(("fp16", "bf16", "fp8"), "it needs an NVIDIA GPU")
     else:
         found = [

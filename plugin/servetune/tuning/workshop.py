@@ -16,6 +16,7 @@ from torch import Tensor
 
 from servetune.backends import ONNXRUNTIME, TENSORRT, graph
 from servetune.backends.graph import Feed
+from servetune.backends.onnxruntime.convert import saturates
 from servetune.backends.tensorrt.library import is_rtx
 from servetune.data import Data, digest
 from servetune.errors import ServeTuneError
@@ -27,6 +28,7 @@ from servetune.store.target import TargetStore, describe_artifact
 from servetune.traffic.fitting import fit_boxes
 from servetune.traffic.layout import BATCH, Box, Sizes
 from servetune.traffic.padding import Padding
+from servetune.tuning.calibration.balance import balance
 from servetune.tuning.calibration.scales import collect_ranges
 from servetune.tuning.reach import Reach
 from servetune.tuning.recipes import Recipe, recipes, with_float_layers
@@ -134,25 +136,36 @@ class Workshop:
             return recipe._replace(label=f"{recipe.label}+fused", fused=True)
         return None
 
-    def ranges(self, precision: str) -> dict[str, tuple[float, float]]:
-        """By default only INT8 clips rare values: a floating-point format has room for them."""
+    def _source(self, recipe: Recipe) -> Path:
+        """The float graph that a recipe starts from."""
+        if not recipe.balanced:
+            return self.reach.graph
+        path = self._work / "balanced.onnx"
+        if not path.exists():
+            levels = 64 if saturates() else 127
+            balance(self.reach.graph, path, self._feeds, levels, self._job.build_threads)
+        return path
+
+    def ranges(self, recipe: Recipe) -> dict[str, tuple[float, float]]:
+        """By default INT8 clips rare values. FP8 and balanced channels have room for them."""
         method: str = self._job.settings.calibration
-        if method == "auto" or precision == "fp16":
-            method = "percentile" if precision == "int8" else "max"
-        if method not in self._scales:
+        if method == "auto" or recipe.precision == "fp16":
+            method = "percentile" if recipe.precision == "int8" and not recipe.balanced else "max"
+        kind = f"{method}-balanced" if recipe.balanced else method
+        if kind not in self._scales:
             if not self._feeds:
                 raise ServeTuneError("no recorded row is set aside for calibration yet")
             data = [zlib.crc32(array.data) for feed in self._feeds for array in feed.values()]
             key, documents = digest(self.reach.export.artifact.id, data), self._store.documents
-            name = f"{self._store.prefix}/scales/{self._study.signature.id}-{method}.json"
+            name = f"{self._store.prefix}/scales/{self._study.signature.id}-{kind}.json"
             scales = documents.read(name, Scales)
             if scales is None or scales.key != key:
                 threads = self._job.build_threads
-                ranges = collect_ranges(self.reach.graph, self._feeds, method, threads=threads)
+                ranges = collect_ranges(self._source(recipe), self._feeds, method, threads=threads)
                 scales = Scales(key=key, ranges=ranges)
                 documents.write(name, scales)
-            self._scales[method] = scales
-        return self._scales[method].ranges
+            self._scales[kind] = scales
+        return self._scales[kind].ranges
 
     def _calibration_folder(self) -> Path:
         folder = self._work / "calibration"
@@ -165,9 +178,9 @@ class Workshop:
         """Versions of a quantized recipe that spare its most sensitive layers."""
         if self._ranked is None:
             self._ranked = rank_nodes(
-                self.reach.graph,
+                self._source(recipe),
                 self._feeds,
-                self.ranges(recipe.precision),
+                self.ranges(recipe),
                 self._study.outputs.rules,
                 symmetric=self.backend == TENSORRT,
                 threads=self._job.build_threads,
@@ -196,13 +209,14 @@ class Workshop:
         blobs, cache = self._store.documents.writable(), self._work / _TIMING_CACHE
         if not cache.exists() and (timings := blobs.get(f"{self._store.prefix}/{_TIMING_CACHE}")):
             cache.write_bytes(timings)
+        ranges = self._ranges_for(recipe)
         run_trial(
             Trial(
                 route=route,
-                source=self.reach.graph,
+                source=self._source(recipe),
                 converted=self._work / f"{recipe.label}.onnx",
                 folder=folder,
-                ranges=self._ranges_for(recipe),
+                ranges=ranges,
                 keep_float=recipe.keep_float,
                 fused=recipe.fused,
                 calibration=self._calibration_folder() if recipe.by_modelopt else None,
@@ -221,5 +235,5 @@ class Workshop:
         """FP16 is made without them if need be: they only show which nodes would overflow."""
         if recipe.precision == "fp16":
             with contextlib.suppress(ServeTuneError):
-                return self.ranges(recipe.precision)
-        return self.ranges(recipe.precision) if recipe.calibrated else None
+                return self.ranges(recipe)
+        return self.ranges(recipe) if recipe.calibrated else None

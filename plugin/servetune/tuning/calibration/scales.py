@@ -63,6 +63,13 @@ def check_method(method: str, percentile: float) -> None:
         )
 
 
+def activations(
+    path: Path, names: list[str], feeds: Iterable[Feed], threads: int | None
+) -> Iterator[list[np.ndarray]]:
+    """The values of these FP32 tensors, for one batch after another."""
+    return _Probe(path, threads).run(names, feeds)
+
+
 class _Probe:
     """A private copy of the graph, with extra outputs that look at its activations."""
 

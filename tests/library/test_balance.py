@@ -1,0 +1,59 @@
+"""Balancing changes no answer but by rounding, and makes INT8 of uneven channels accurate."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+from servetune.backends.onnxruntime.convert import convert, saturates
+from servetune.tuning.calibration.balance import balance
+from servetune.tuning.calibration.scales import collect_ranges
+
+
+class Uneven(nn.Module):
+    """A shortcut, a grouped convolution, and a tensor that something else reads too."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.grouped = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, padding=1, groups=2)
+        self.third, self.last = nn.Conv2d(8, 8, 1, bias=False), nn.Conv2d(8, 4, 1)
+        self.first.weight.data[0] *= 100
+        self.grouped.weight.data[:4, 0] /= 100
+        self.third.weight.data[:, 0] /= 100
+
+    def forward(self, x):
+        x = self.first(x).relu()
+        x = self.third((x + self.grouped(x)).relu())
+        return self.last(x) + x.tanh().mean()
+
+
+@pytest.fixture(scope="module")
+def uneven(tmp_path_factory):
+    torch.manual_seed(0)
+    path = tmp_path_factory.mktemp("uneven") / "float.onnx"
+    images = torch.rand(32, 1, 3, 8, 8)
+    torch.onnx.export(Uneven().eval(), (images[0],), path, input_names=["x"], verbose=False)
+    return path, [{"x": image.numpy()} for image in images]
+
+
+def error(original, other, feeds):
+    sessions = [onnxruntime.InferenceSession(str(path)) for path in (original, other)]
+    a, b = (np.array([session.run(None, feed)[0] for feed in feeds]) for session in sessions)
+    return np.linalg.norm(a - b) / np.linalg.norm(a - a.mean(axis=0))
+
+
+def test_with_fine_steps_the_answers_are_the_same(uneven, tmp_path):
+    source, feeds = uneven
+    balance(source, tmp_path / "balanced.onnx", feeds, levels=2**22, threads=1)
+    assert error(source, tmp_path / "balanced.onnx", feeds) < 1e-4
+
+
+def test_int8_is_far_more_accurate(uneven, tmp_path):
+    source, feeds = uneven
+    balanced, errors = tmp_path / "balanced.onnx", []
+    balance(source, balanced, feeds, 64 if saturates() else 127, threads=1)
+    for path in (source, balanced):
+        convert(path, tmp_path / "int8.onnx", "int8", ranges=collect_ranges(path, feeds))
+        errors.append(error(source, tmp_path / "int8.onnx", feeds))
+    assert errors[1] < errors[0] / 4
