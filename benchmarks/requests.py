@@ -27,6 +27,7 @@ from servetune.control.status import model_status
 
 _CLIENTS = 4
 _LOAD = 0.3
+_WARM_SECONDS = 30
 
 
 class Run:
@@ -65,6 +66,14 @@ class Run:
             if quiet and now - quiet > (15 if waiting else 1):
                 break
         return {"pass_seconds": passed, "adopted_at_seconds": adopted, "status": self.status()}
+
+    def warm(self) -> None:
+        """The frontend's JVM needs thousands of requests to reach its speed, for both models."""
+        end = time.monotonic() + _WARM_SECONDS
+        for body in itertools.takewhile(
+            lambda _: time.monotonic() < end, itertools.cycle(self.bodies)
+        ):
+            self.send("tuned", body)
 
     def side_by_side(self, count: int) -> dict[str, list[Reply]]:
         """The two take turns, twenty requests at a time."""
@@ -137,11 +146,13 @@ def measure(
 
     env = {"SERVETUNE_HOME": str(home), "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     models = {"plain": "plain.mar", "tuned": "tuned.mar"}
-    with TorchServe(store, models, workdir=folder / "server", env=env) as server:
+    quiet = {"async_logging": "true"}
+    with TorchServe(store, models, workdir=folder / "server", env=env, properties=quiet) as server:
         run = Run(server, home, bodies)
         run.send("tuned", bodies[0])
         time.sleep(3)
         result = run.tune(options.timeout)
+        run.warm()
         with when_ready():
             replies = run.side_by_side(options.requests or len(bodies))
             for model, received in replies.items():

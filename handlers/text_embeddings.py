@@ -89,14 +89,14 @@ class TextEmbeddings:
         with torch.inference_mode():
             inputs = self.encode(texts)
             states = self.model(**inputs).last_hidden_state.float()
-            if self.pooling == "cls":
-                vectors = states[:, 0]
-            else:
-                mask = inputs["attention_mask"].unsqueeze(-1)
-                vectors = (states * mask).sum(1) / mask.sum(1).clamp(min=1)
-            if self.normalize:
-                vectors = torch.nn.functional.normalize(vectors, dim=-1)
-        return vectors.tolist()
+            mask = inputs["attention_mask"]
+            pooled = states if self.pooling == "cls" else mask[:, None].float() @ states
+            vectors = pooled[:, 0].cpu().numpy().astype(np.float64)
+        if self.normalize:
+            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+        elif self.pooling == "mean":
+            vectors /= mask.sum(1, keepdim=True).clamp(min=1).cpu().numpy()
+        return vectors.round(7).tolist()  # Further digits are noise, and double the time of JSON.
 
 
 def read_text(request: dict[str, Any], body_headers: dict[str, str] | None) -> str | list[str]:

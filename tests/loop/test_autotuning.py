@@ -46,7 +46,10 @@ def test_drift_waits_for_the_cooldown(tuned):
 
 def spoil(worker, monkeypatch, run):
     loaded = worker.tuner.lanes[0].live.loaded
-    monkeypatch.setattr(loaded, "run", lambda *args, sound=loaded.run: run(sound(*args)))
+    sound = loaded.run
+    monkeypatch.setattr(
+        loaded, "run", lambda inputs, shapes, then: then(run(sound(inputs, shapes)))
+    )
 
 
 def test_shadow_checks_withdraw_a_wrong_engine_on_every_worker(tuned, monkeypatch):

@@ -200,6 +200,18 @@ def test_a_builder_that_lost_its_lease_cannot_publish(tuned):
     successor.close()
 
 
+def test_an_order_made_while_another_builder_ran_is_out_of_date(tuned):
+    worker = tuned()
+    worker.order(operations.rebuild)
+    worker.step()
+    job = worker.jobs[-1]
+    running = Journal(job, worker.store)
+    late = job.but(id="late", order=job.order.but(basis=worker.store.ledger().runs))
+    running.close()
+    with pytest.raises(Conflict, match="has been at work"):
+        Journal(late, worker.store)
+
+
 def test_a_crashing_candidate_does_not_end_the_others(rig, monkeypatch):
     run, commands = subprocess.run, []
 

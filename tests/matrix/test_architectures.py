@@ -24,7 +24,7 @@ def test_it_is_tuned_and_answers_as_before(rig, tmp_path, name, device):
         engine_memory="1MB",
         **kind.settings,
     )
-    bodies = kind.traffic(Material(small=True), 130)
+    bodies = kind.traffic(Material(small=True), 260)
     for body in bodies[10:]:
         worker.holder.answer(body)
     status = worker.build()

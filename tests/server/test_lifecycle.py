@@ -93,7 +93,7 @@ def test_explanations_bypass_the_engine(server):
 def test_describing_gives_the_status_and_nothing_private(server):
     def described(_):
         found = server.manage("GET", "/models/m?customized=true").json()[0]["customizedMetadata"]
-        return found["state"] == "tuned" and not found["builder"] and found
+        return found["state"] == "tuned" and not found.get("builder") and found
 
     found, stored = until(server, described), model_status("m", server.home)
     assert found["engine"] == stored["engine"] and found["builds"] == stored["builds"]

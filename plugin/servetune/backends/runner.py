@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from servetune.traffic.layout import Shapes
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 Limits = Sequence[tuple[float, float]]
 """The lowest and the highest value allowed in each input."""
+Then = Callable[[list["torch.Tensor"]], Any]
 
 
 class Declined(Exception):
@@ -27,9 +28,12 @@ class Runner(Protocol):
     output_names: Sequence[str]
 
     def run(
-        self, inputs: Sequence[torch.Tensor], shapes: Shapes | None = None
-    ) -> list[torch.Tensor]:
+        self, inputs: Sequence[torch.Tensor], shapes: Shapes | None = None, then: Then | None = None
+    ) -> Any:
         """The outputs, which belong to the caller. `shapes`, if given, are those of `inputs`.
+
+        With `then`, what that makes of the outputs. On a GPU it is called while the engine runs,
+        before the checks: it may queue work on the outputs, but must neither read nor keep them.
 
         Raises Declined if an input is outside its limits or an output is not finite. A runner
         opened with no limits checks neither.

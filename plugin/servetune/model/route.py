@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from servetune.backends import ENGINE_FILE, open_runner
-from servetune.backends.runner import Declined
+from servetune.backends.runner import Declined, Then
 from servetune.errors import ServeTuneError
 from servetune.model.structure import TENSOR, leaves, revive
 from servetune.store.manifests import Cut, Route
@@ -41,20 +41,24 @@ class LoadedRoute:
         self._admitted: dict[Shapes, bool] = {}
         self._cutter = route.cut and Cutter(route.cut, route.envelope.layout)
 
-    def run(self, inputs: Sequence[Tensor], shapes: Shapes) -> list[Tensor]:
-        """The engine's outputs, in the original's dtypes. Raises Declined."""
+    def run(self, inputs: Sequence[Tensor], shapes: Shapes, then: Then | None = None) -> Any:
+        """As `Runner.run`, with outputs in the original's dtypes."""
         self._admit(shapes)
-        if self._cutter:
-            inputs, length = self._cutter.cut(inputs)
+        cutter = self._cutter
+        if cutter:
+            inputs, length = cutter.cut(inputs)
             shapes = tuple([tensor.shape for tensor in inputs])
             self._admit(shapes)
-            outputs = self._cutter.fill(self.runner.run(inputs, shapes), length)
-        else:
-            outputs = self.runner.run(inputs, shapes)
-        for index, dtype in enumerate(self._dtypes):
-            if outputs[index].dtype is not dtype:
-                outputs[index] = outputs[index].to(dtype)
-        return outputs
+
+        def restore(outputs: list[Tensor]) -> Any:
+            if cutter:
+                outputs = cutter.fill(outputs, length)
+            for index, dtype in enumerate(self._dtypes):
+                if outputs[index].dtype is not dtype:
+                    outputs[index] = outputs[index].to(dtype)
+            return then(outputs) if then else outputs
+
+        return self.runner.run(inputs, shapes, restore)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return self.run(inputs, tuple([tensor.shape for tensor in inputs]))

@@ -19,7 +19,7 @@ from servetune.model.structure import build, flatten, flatten_call
 from servetune.model.watch import Watch
 from servetune.serving.faults import Faults
 from servetune.serving.gradients import differentiable
-from servetune.serving.lane import Lane, Live, capture, copies
+from servetune.serving.lane import Capture, Lane, Live, capture, copies
 from servetune.traffic.signature import Signature
 
 ENGINE_ERROR = "engine error"
@@ -150,8 +150,10 @@ class Interceptor:
         live, reason = lane.live, NO_ENGINE
         if live is not None:
             try:
-                outputs = live.loaded.run(tensors, shapes)
-                result = self._deliver(lane, live, tensors, outputs)
+                deliver = functools.partial(
+                    self._deliver, lane, live, tensors, draw if wanted else None
+                )
+                result, sample, shadow = live.loaded.run(tensors, shapes, deliver)
             except Declined as declined:
                 reason = declined.args[0]
                 draw = math.inf if lane.forced_misses > 0 else draw ** (1 / _MISS_WEIGHT)
@@ -161,8 +163,10 @@ class Interceptor:
                 reason = ENGINE_ERROR
                 self._board.faults.note("running the engine", error)
             else:
-                if wanted and lane.room > 0 and lane.room_bytes > 0:
-                    lane.keep(capture(copies(tensors), [], None, draw))
+                if sample:
+                    lane.keep(sample)
+                if shadow:
+                    lane.shadows.append((live, shadow))
                 lane.engine_calls += 1
                 if announce := self._board.announce:
                     announce(live.engine)
@@ -172,10 +176,21 @@ class Interceptor:
             return _Miss(lane, reason, copies(tensors), draw)
         return _Miss(lane, reason, [], draw)
 
-    def _deliver(self, lane: Lane, live: Live, inputs: list[Tensor], outputs: list[Tensor]) -> Any:
+    def _deliver(
+        self,
+        lane: Lane,
+        live: Live,
+        inputs: list[Tensor],
+        draw: float | None,
+        outputs: list[Tensor],
+    ) -> tuple[Any, Capture | None, Capture | None]:
+        """The result, a sample and a shadow. On a GPU this is done while the engine runs."""
+        sample = shadow = None
+        if draw is not None and lane.room > 0 and lane.room_bytes > 0:
+            sample = capture(copies(inputs), [], None, draw)
         if self._random() < lane.shadow_share:
-            lane.shadows.append((live, capture(copies(inputs), copies(outputs))))
+            shadow = capture(copies(inputs), copies(outputs))
         if torch.is_grad_enabled():
             kept = copies(inputs)
             outputs = differentiable(outputs, self._parameters, lambda: lane.replay(kept)[1])
-        return build(live.result, iter(outputs))
+        return build(live.result, iter(outputs)), sample, shadow

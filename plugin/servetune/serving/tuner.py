@@ -218,7 +218,7 @@ class Tuner:
         decision = policy.decide(snapshot, self.settings)
         if isinstance(decision, policy.Wait):
             self._why = decision.why
-        elif target.store.builder() is None:
+        elif target.store.is_idle_since(decision.basis):
             for recorder in recorders:
                 recorder.write_counts()
             job = policy.Job(

@@ -90,7 +90,7 @@ class Ledger(Data):
     """The builds of one fingerprint on one kind of hardware."""
 
     runs: int = 0
-    """Builders that have started. An order made before the latest one is out of date."""
+    """Counts the starts and ends of builders. An order made before the latest is out of date."""
     job: str = ""
     """The latest builder's job, which another node may take up again."""
     archive: Artifact | None = None

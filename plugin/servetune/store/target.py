@@ -67,6 +67,14 @@ class TargetStore:
             return None
         return lease if lease and lease.alive() else None
 
+    def is_idle_since(self, runs: int) -> bool:
+        """Whether no builder is at work, or has been since the ledger had `runs`: read afresh."""
+        if self.builder():
+            return False
+        for name in ("lease", "ledger"):
+            self.documents.changed(f"{self.prefix}/{name}.json")
+        return self.builder() is None and self.ledger().runs == runs
+
     def hold(self, lease: Lease, *, inherit: bool = False) -> None:
         """Take, renew or release the lease. Raises Conflict if another builder has it.
 

@@ -191,4 +191,5 @@ class Journal:
                 )
                 note = f"Build finished: {build.reason}"
                 self.store.record(lambda ledger: ledger.finishing(build).noting(note))
+            self.store.record(lambda ledger: ledger.but(runs=ledger.runs + 1))
             self._renew(released=True)

@@ -28,7 +28,7 @@ class Trial(Data):
     route: Route
     source: Path
     converted: Path
-    """For TensorRT, the graph with its precision written in. It is reused if it exists."""
+    """The graph half-way: fused, or for TensorRT with its precision, and then reused."""
     folder: Path
     ranges: dict[str, tuple[float, float]] | None
     keep_float: tuple[str, ...]
@@ -63,13 +63,12 @@ def _make(trial: Trial) -> None:
     if route.backend == ONNXRUNTIME:
         from servetune.backends.onnxruntime.convert import convert
 
-        convert(
-            trial.source, engine, route.precision, ranges=trial.ranges, keep_float=trial.keep_float
-        )
+        source = trial.source
         if trial.fused:
             from servetune.backends.onnxruntime.fusion import fuse_attention
 
-            fuse_attention(engine)
+            fuse_attention(trial.source, source := trial.converted)
+        convert(source, engine, route.precision, ranges=trial.ranges, keep_float=trial.keep_float)
     else:
         _build_plan(trial, engine)
 

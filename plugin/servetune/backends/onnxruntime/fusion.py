@@ -13,13 +13,13 @@ from servetune.backends import graph
 from servetune.errors import ServeTuneError
 
 
-def fuse_attention(path: Path) -> None:
-    """Rewrite the graph in place.
+def fuse_attention(source: Path, target: Path) -> None:
+    """`source` must be a float graph: quantizing loses the shapes that the patterns need.
 
     Layer norm and GELU are single operators already. Merging them with the sums before them, as
     onnxscript would, takes kernels that are slower on the CPU.
     """
-    model = onnx_ir.from_proto(graph.load_model(path))
+    model = onnx_ir.from_proto(graph.load_model(source))
     ShapeInferencePass()(model)
     optimize(model)
     shape_optimization.rules.apply_to_model(model)
@@ -28,4 +28,4 @@ def fuse_attention(path: Path) -> None:
         raise ServeTuneError("its attention has no form that can be fused")
     sdpa_via_mha.replace_sdpa_by_mha(model)
     optimize(model)
-    graph.save_model(onnx_ir.to_proto(model), path)
+    graph.save_model(onnx_ir.to_proto(model), target)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
 import torch
 
-from servetune.backends.runner import CLOSED, Declined, Limits
+from servetune.backends.runner import CLOSED, Declined, Limits, Then
 from servetune.traffic.drift import NOT_FINITE, OUTSIDE_RANGE
 from servetune.traffic.layout import Shapes
 
@@ -35,8 +36,8 @@ class OnnxRuntimeRunner:
         self.output_names: Sequence[str] = [value.name for value in session.get_outputs()]
 
     def run(
-        self, inputs: Sequence[torch.Tensor], shapes: Shapes | None = None
-    ) -> list[torch.Tensor]:
+        self, inputs: Sequence[torch.Tensor], shapes: Shapes | None = None, then: Then | None = None
+    ) -> Any:
         session = self._session
         if session is None:
             raise Declined(CLOSED)
@@ -49,7 +50,8 @@ class OnnxRuntimeRunner:
         if self._limits is not None and not all(map(_finite, outputs)):
             raise Declined(NOT_FINITE)
         # ONNX Runtime's arrays may lie in its arena, or in an input that is passed through.
-        return [torch.from_numpy(array.copy()) for array in outputs]
+        tensors = [torch.from_numpy(array.copy()) for array in outputs]
+        return then(tensors) if then else tensors
 
     def maintain(self) -> bool:
         return False

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from servetune.backends.runner import CLOSED, Declined, Limits
+from servetune.backends.runner import CLOSED, Declined, Limits, Then
 from servetune.backends.tensorrt.engine import LoadedEngine, enqueue, plan_paths
 from servetune.backends.tensorrt.graph import Graph, Seat
 from servetune.backends.tensorrt.guards import Extremes
@@ -104,27 +104,29 @@ class TensorRTRunner:
         return tightest(self._profiles, dict(zip(self.input_names, shapes, strict=True)))
 
     def run(
-        self, inputs: Sequence[torch.Tensor], shapes: Shapes | None = None
-    ) -> list[torch.Tensor]:
+        self, inputs: Sequence[torch.Tensor], shapes: Shapes | None = None, then: Then | None = None
+    ) -> Any:
         shapes = shapes or tuple(tensor.shape for tensor in inputs)
         with self._lock:
             if self._closed:
                 raise Declined(CLOSED)
-            stream = torch.cuda.current_stream(self._index)
             seat = self._seats.get(shapes) or self._find_seat(shapes)
             if seat is None:
                 with torch.cuda.device(self._index):
-                    outputs = self._enqueue(inputs, shapes, stream)
+                    outputs = self._enqueue(inputs, shapes, torch.cuda.current_stream())
                 extremes = self._extremes
             else:
                 torch._foreach_copy_(seat.inputs, list(inputs))
                 seat.graph.replay()
                 outputs = [t.clone(memory_format=torch.contiguous_format) for t in seat.outputs]
                 extremes = seat.graph.extremes
-            stream.synchronize()
+            try:
+                result = then(outputs) if then else outputs
+            finally:
+                torch.cuda.current_stream(self._index).synchronize()
             if extremes:
                 extremes.check()
-        return outputs
+        return result
 
     def _find_seat(self, shapes: Shapes) -> Seat | None:
         if shapes in self._profile_of and shapes not in self._graphs:
