@@ -117,6 +117,7 @@ def test_case_16_an_engine_of_other_hardware_or_another_release_is_not_loaded(tu
 
 def test_case_16_a_truncated_engine_is_built_again(tuned, tmp_path, monkeypatch):
     monkeypatch.setattr("servetune.policy._FIRST_RETRY", 0)
+    monkeypatch.setattr("servetune.serving.adopter._FIRST_RETRY", 0)
     for path in (tmp_path / "home").glob("models/*/targets/*/files/*/*"):
         os.truncate(path, path.stat().st_size // 2)
     worker = tuned()

@@ -45,7 +45,7 @@ class Recorder:
         self._entries: list[Entry] = []
         self._threshold = -math.inf
         self._seen_rows: dict[int, None] = {}
-        self._batched = True
+        self._batched, self._repetitive = True, False
         self._listed = self._counted = -math.inf
         self._listed_calls = self._counted_calls = -1
         self._fresh_since: float | None = None
@@ -89,7 +89,9 @@ class Recorder:
         stored = sum(map(self._write, captures))
         if stored:
             self._select(self._entries)
-        if stored * 10 >= len(captures) or len(captures) < _REPETITIVE_ROOM:
+        if stored or len(captures) >= _REPETITIVE_ROOM:
+            self._repetitive = stored * 10 < len(captures)
+        if not self._repetitive:
             lane.room = PENDING_CALLS
         gap = reservoir.priority(time.time(), 1 / math.e) - self._threshold
         lane.least_draw = 0.0 if self._wants_all() else math.exp(-math.exp(min(gap, 50)))
