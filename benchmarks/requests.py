@@ -27,7 +27,7 @@ from servetune.control.status import model_status
 
 _CLIENTS = 4
 _LOAD = 0.3
-_WARM_SECONDS = 30
+_WARMING = 3500
 
 
 class Run:
@@ -69,10 +69,7 @@ class Run:
 
     def warm(self) -> None:
         """The frontend's JVM needs thousands of requests to reach its speed, for both models."""
-        end = time.monotonic() + _WARM_SECONDS
-        for body in itertools.takewhile(
-            lambda _: time.monotonic() < end, itertools.cycle(self.bodies)
-        ):
+        for body in itertools.islice(itertools.cycle(self.bodies), _WARMING):
             self.send("tuned", body)
 
     def side_by_side(self, count: int) -> dict[str, list[Reply]]:

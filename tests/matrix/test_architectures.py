@@ -24,9 +24,12 @@ def test_it_is_tuned_and_answers_as_before(rig, tmp_path, name, device):
         engine_memory="1MB",
         **kind.settings,
     )
-    bodies = kind.traffic(Material(small=True), 260)
-    for body in bodies[10:]:
+    # TF32 flips the near-ties of seeded weights, and then the gate wants its thousand rows.
+    bodies = kind.traffic(Material(small=True), 130 if device == "cpu" else 1500)
+    for index, body in enumerate(bodies[10:]):
         worker.holder.answer(body)
+        if index % 100 == 99:
+            worker.step()
     status = worker.build()
     assert status["state"] == "tuned", status["why"]
 
