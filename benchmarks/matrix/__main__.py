@@ -19,17 +19,16 @@ from benchmarks.matrix.row import run
 from benchmarks.matrix.rows import ROWS
 from servetune.errors import ServeTuneError, one_line
 
-HEADER = "| Row | Serves | Module | Request | Gate | Failed |\n|---|---|---|---|---|---|"
+HEADER = "| Row | Serves | Speed-up | Gate, or why not | Failed |\n|---|---|---|---|---|"
 
 
 def line(result: dict[str, Any]) -> str:
     """A row of a Markdown table."""
     if engine := result["engine"]:
         figures = ", ".join(f"{name} {value:.3g}" for name, value in engine["figures"].items())
-        speed = f"{engine['speedup']:.1f}x | {result['request_speedup']:.1f}x"
-        outcome = f"{engine['label']} | {speed} | {result['rows']} rows: {figures}"
+        outcome = f"{engine['label']} | {engine['speedup']:.1f}x | {result['rows']} rows: {figures}"
     else:
-        outcome = f"original | | | {result['why']}"
+        outcome = f"original | | {result['why']}"
     faults = "".join(f" **{fault}**" for fault in result["faults"])
     return f"| {result['row']} | {outcome} | {result['failed']} of {result['sent']}{faults} |"
 
@@ -58,7 +57,7 @@ def main() -> None:
     faulty = []
     for row in map(rows.get, options.rows or rows):
         if lacking := row.lacks(material):
-            print(f"| {row.name} | not run: it needs {lacking} | | | | |", flush=True)
+            print(f"| {row.name} | not run: it needs {lacking} | | | |", flush=True)
             continue
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             folder = (options.keep or Path(scratch)).absolute() / row.name
@@ -66,7 +65,7 @@ def main() -> None:
             try:
                 result = run(row, material, folder, options.timeout)
             except ServeTuneError as error:
-                print(f"| {row.name} | **{one_line(error)}** | | | | |", flush=True)
+                print(f"| {row.name} | **{one_line(error)}** | | | |", flush=True)
                 print(error, file=sys.stderr)
                 faulty.append(row.name)
                 continue

@@ -19,6 +19,7 @@ from servetune.control.server import Reply, TorchServe
 from servetune.control.status import model_status
 
 _COMPARED = 40
+_PASSES = 2
 _NUMBER = re.compile(r"-?\d+\.?\d*(?:e-?\d+)?")
 _ROUNDING = 1e-3
 _QUANTIZING = 0.2  # a cosine of 0.99 is a difference of 0.14
@@ -67,7 +68,7 @@ def _settled(home: Path, timeout: float) -> dict[str, Any]:
 
 
 def run(row: Row, material: Material, folder: Path, timeout: float) -> dict[str, Any]:
-    """Send the traffic once, wait for the builder, then compare with the unwrapped archive."""
+    """Send the traffic, wait for the builder, then compare with the unwrapped archive."""
     store, home = folder / "store", folder / "home"
     store.mkdir()
     plain = row.archive(folder, material)
@@ -86,14 +87,19 @@ def run(row: Row, material: Material, folder: Path, timeout: float) -> dict[str,
         def send(model: str, bodies: Sequence[Any]) -> list[Reply]:
             return list(pool.map(lambda body: row.transport(server, model, body), bodies))
 
-        replies = send("tuned", bodies)
-        if not row.tuned:  # a module with state must see the same calls in both
-            send("plain", bodies)
-        builds = len(_settled(home, timeout)["builds"])
+        replies: list[Reply] = []
+        for _ in range(_PASSES):  # a worker that is still starting records only a part
+            replies += send("tuned", bodies)
+            if not row.tuned:  # a module with state must see the same calls in both
+                send("plain", bodies)
+            status = _settled(home, timeout)
+            if len((status["engine"] or {}).get("routes", ())) >= row.tuned:
+                break
+        builds = len(status["builds"])
         compared = bodies[: min(_COMPARED, len(bodies) // 5)]
         expected, found = (send(model, compared) for model in models)
         errors = [[(r.status, r.body) for r in send(model, row.rejected)] for model in models]
-        time.sleep(1.5)
+        time.sleep(1 if row.tuned else _PATIENCE + 1)
         status = model_status("tuned", home)
 
     differences = [*map(difference, expected, found)]
@@ -112,14 +118,12 @@ def run(row: Row, material: Material, folder: Path, timeout: float) -> dict[str,
         "the engine is idle": row.tuned and not status["engine_share"],
         "it keeps building": status["builder"] or len(status["builds"]) > builds,
     }
-    seconds = [np.median([reply.seconds for reply in side]) for side in (expected, found)]
     return {
         "row": row.name,
         "faults": [fault for fault, happened in faults.items() if happened],
         "engine": engine and {key: engine[key] for key in ("label", "speedup", "figures")},
         "rows": engine and engine["routes"][0]["rows"],
         "why": status["why"],
-        "request_speedup": float(seconds[0] / seconds[1]),
         "difference": float(np.median(differences)),
         "sent": len(replies) + len(found),
         "failed": failed,

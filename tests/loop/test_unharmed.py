@@ -75,6 +75,14 @@ def test_weights_changed_after_adoption(rig):
         assert "changed after initialize" in worker.tuner.heartbeat.problem
 
 
+def test_a_replaced_module_is_said(tuned, monkeypatch):
+    monkeypatch.setattr("servetune.serving.tuner._INSPECT_EVERY", 0)
+    worker = tuned()
+    worker.holder.model = worker.plain
+    worker.step()
+    assert "replaced its module" in worker.status()["why"]
+
+
 @pytest.mark.parametrize(
     ("section", "reason"),
     [({}, "no torch.nn.Module"), ({"min_sample": 3}, "Did you mean min_samples?")],

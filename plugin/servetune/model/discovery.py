@@ -30,6 +30,12 @@ def find_modules(roots: Iterable[object], wanted: Sequence[str] | None) -> dict[
     return {k: v for path, module in found.items() for k, v in _tunable_parts(path, module)}
 
 
+def holds_any(roots: Iterable[object], modules: Iterable[nn.Module]) -> bool:
+    """Whether the handler can still reach one of these modules."""
+    wanted = set(map(id, modules))
+    return any(id(part) in wanted for _, found in _reachable(roots) for part in found.modules())
+
+
 def _reachable(roots: Iterable[object]) -> Iterator[tuple[str, nn.Module]]:
     queue: deque[tuple[tuple[str, ...], object]] = deque(((), root) for root in roots)
     seen: set[int] = set()
@@ -65,7 +71,7 @@ def _members(value: object, is_root: bool) -> Iterable[tuple[object, object]]:
     if isinstance(value, list | tuple):
         return enumerate(value)
     members = getattr(value, "__dict__", None)
-    return [(k, v) for k, v in members.items() if k[:2] != "__"] if members else ()
+    return [(k, v) for k, v in list(members.items()) if k[:2] != "__"] if members else ()
 
 
 def _outermost(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:

@@ -19,7 +19,7 @@ from servetune import policy
 from servetune.data import digest
 from servetune.errors import Damaged, one_line
 from servetune.host import Process
-from servetune.model.discovery import device_of, find_modules, weights
+from servetune.model.discovery import device_of, find_modules, holds_any, weights
 from servetune.serving.adopter import Adopter
 from servetune.serving.faults import log
 from servetune.serving.interceptor import Interceptor, Switchboard
@@ -92,7 +92,8 @@ class Tuner:
         self._latest_ban = 0.0
         self._why = "Starting."
         self._default: Store | None = None
-        self._seeded = False
+        self._roots = list(roots)
+        self._seeded = self._replaced = False
         self._written = self.heartbeat
         self._due: dict[str, float] = {}
         try:
@@ -101,7 +102,7 @@ class Tuner:
             self.settings = parse_settings(section)
             if self.settings.store:
                 self.model = Store(self.settings.store, polled=True).model(deployment.name)
-            modules = find_modules(roots, self.settings.modules)
+            modules = find_modules(self._roots, self.settings.modules)
             self._device = device_of(modules.values())
             self.interceptors = [
                 Interceptor(path, module, self._device, self.board)
@@ -167,6 +168,9 @@ class Tuner:
                 with border("watching the module"):
                     for interceptor in self.interceptors:
                         interceptor.watch.inspect()
+                    self._replaced = not holds_any(
+                        self._roots, [i.module for i in self.interceptors]
+                    )
             if self._every(_COLLECT_EVERY, "collect"):
                 with border("collecting old files"):
                     if take_turn(self.model, 0.9 * _COLLECT_EVERY):
@@ -287,6 +291,8 @@ class Tuner:
         for lane in lanes:
             if (recorder := self._recorders.get(lane)) and recorder.problem:
                 blocked[recorder.problem] += lane.calls
+        if self._replaced:
+            return "Not tuned: the handler replaced its module after initialize."
         lasting = [i.watch.lasting for i in self.interceptors]
         if lasting and all(lasting):
             return f"Not tuned: {lasting[0]}."
