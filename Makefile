@@ -1,12 +1,13 @@
 # make demo ARGS="--traffic reviews.txt"      make test ARGS="-m 'not server'"
 BIN := .venv/bin
 
-.PHONY: help setup demo test lint
+.PHONY: help setup demo test lint soak
 
 help:
 	@echo "make demo    tune a pretrained model in a real TorchServe"
 	@echo "make test    run the tests"
 	@echo "make lint    run ruff and mypy"
+	@echo "make soak    put a loaded server through swaps, drift, kills and damage"
 	@echo "make setup   only set up .venv and Java, as the others do first"
 
 setup:
@@ -18,6 +19,9 @@ demo:
 
 test: setup
 	$(BIN)/python -m pytest $(ARGS)
+
+soak: setup
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
