@@ -1,5 +1,6 @@
 # make demo ARGS="--traffic reviews.txt"      make test ARGS="-m 'not server'"
 BIN := .venv/bin
+JOBS := 3
 
 .PHONY: help setup demo test lint soak
 
@@ -18,7 +19,7 @@ demo:
 	@$(BIN)/servetune demo $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

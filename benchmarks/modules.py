@@ -22,6 +22,7 @@ import torch
 
 from benchmarks import peers
 from benchmarks.peers import Inputs, Peer
+from benchmarks.tables import OURS
 from benchmarks.worker import NAME, Worker
 from benchmarks.workloads import Workload, add_arguments, record, work_folder
 from servetune.accuracy.evidence import Evidence
@@ -29,7 +30,6 @@ from servetune.accuracy.verdict import judge
 from servetune.control.status import model_status
 from servetune.model.answers import answer, rows_first
 
-OURS = "ServeTune"
 _EXACT_SHAPES = 5
 
 

@@ -26,6 +26,12 @@ def _why_no_gpu():
     return None
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files first, so that parallel runs end together."""
+    longest = ["test_soak", "test_fleet", "test_architectures", "test_demo", "test_lifecycle"]
+    items.sort(key=lambda item: [*longest, item.path.stem].index(item.path.stem))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
         pytest.skip(reason)
