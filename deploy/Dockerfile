@@ -14,7 +14,7 @@ COPY plugin plugin
 COPY handlers handlers
 # The demo extra brings transformers. Add what your own handler imports.
 RUN pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu torch==2.13.0 \
-    && pip install --no-cache-dir ".[demo,s3]" \
+    && pip install --no-cache-dir "servetune[demo,s3]@file:///src" \
     && useradd --create-home --uid 1000 serve
 
 USER 1000
