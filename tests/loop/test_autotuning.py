@@ -71,13 +71,39 @@ def test_shadow_checks_stay_within_their_budget(tuned):
     assert worker.tuner.heartbeat.shadow_rows == 0
 
 
-def test_repeated_errors_withdraw_an_engine(tuned, monkeypatch):
-    worker = tuned()
+def test_repeated_errors_withdraw_an_engine_but_not_for_ever(tuned, monkeypatch):
+    worker = tuned(cooldown=0)
     spoil(worker, monkeypatch, lambda outputs: outputs[9])
     assert {worker.check() for _ in range(5)} == {"original"}
     worker.step()
     worker.step()
     assert "raised 5 errors" in worker.status()["why"] and worker.status()["engine"] is None
+    assert worker.tune()["builds"][-1]["trigger"] == "engine withdrawn"
+
+
+def test_samples_are_replayed_once_for_an_engine_that_turns_them_all_away(tuned, monkeypatch):
+    worker, replays = tuned(), []
+    worker.send(20, length=300)
+    lane = worker.tuner.lanes[0]
+    monkeypatch.setattr(lane, "replay", lambda x, real=lane.replay: replays.append(x) or real(x))
+    worker.order(operations.reload)
+    for _ in range(10):
+        worker.step()
+    assert len(replays) <= 5
+    worker.send(2)
+    assert worker.check() != "original"
+
+
+def test_a_build_that_is_stopped_after_publishing_does_not_end_tuning(tuned):
+    worker = tuned(cooldown=0, drift_window=100)
+    worker.order(operations.rebuild)
+    worker.step()
+    journal = Journal(worker.jobs[-1], worker.store)
+    journal.report(worker.store.ledger().builds[0].candidates[0])
+    journal.cut_short("It took too long.", final=True)
+    worker.jobs.clear()
+    worker.send(400, length=300)
+    assert worker.jobs[0].order.trigger == "traffic left the profiles"
 
 
 def test_an_undecided_candidate_is_judged_again_with_no_rebuild(rig, monkeypatch):

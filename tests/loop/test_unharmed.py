@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from servetune.model.watch import Watch
 from servetune.serving.tuner import Deployment, Tuner
 
 
@@ -12,7 +13,7 @@ from servetune.serving.tuner import Deployment, Tuner
     ("model", "reason"),
     [
         ("BranchesOnValues", "branches on the values"),
-        ("Counts", "keeps state between calls, in _calls"),
+        ("Counts", "keeps state between calls, in _history"),
         ("Noisy", "random numbers"),
         ("ChangesInput", "changes its arguments in place"),
     ],
@@ -73,6 +74,26 @@ def test_weights_changed_after_adoption(rig):
         assert worker.check() == "original"
         worker.step()
         assert "changed after initialize" in worker.tuner.heartbeat.problem
+
+
+@pytest.mark.parametrize(("name", "value"), [("_sign", -1), ("names", ["a", "b"])])
+def test_a_switch_that_is_set_for_one_call_sends_that_call_to_the_original(name, value):
+    inner = type("Adapter", (torch.nn.Linear,), {"__module__": __name__})(2, 2)
+    inner._sign, inner.names = 1, ["a"]
+    watch, before = Watch(torch.nn.Sequential(inner)), getattr(inner, name)
+    for other in (value, torch.ones(2)):
+        setattr(inner, name, other)
+        assert f"attribute 0.{name} differs" in watch.check()
+    setattr(inner, name, before)
+    assert watch.check() is watch.inspect() is None
+
+
+def test_oversized_calls_are_said_and_do_not_end_recording(rig):
+    worker = rig("Classifier", max_samples=200)
+    worker.send(2, batch=300)
+    assert "larger than servetune.max_samples" in worker.status()["why"]
+    worker.send(250)
+    assert worker.jobs
 
 
 def test_a_replaced_module_is_said(tuned, monkeypatch):

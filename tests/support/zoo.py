@@ -1,6 +1,6 @@
 """Small modules with seeded weights, and calls for them. `call` returns (args, kwargs)."""
 
-from collections import namedtuple
+from collections import deque, namedtuple
 
 import torch
 from torch import nn
@@ -186,11 +186,11 @@ class SlicesByInput(Classifier):
 class Counts(Classifier):
     def __init__(self):
         super().__init__()
-        self._calls = 0
+        self._history = deque()
 
     def forward(self, x):
-        self._calls += 1
-        return super().forward(x) + (self._calls > 10_000)
+        self._history.append(1)
+        return super().forward(x) + (len(self._history) > 10_000)
 
 
 class RunningMean(Classifier):

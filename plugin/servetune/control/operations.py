@@ -56,7 +56,8 @@ def rebuild(
 
 
 def _asking(done: int, current: Current) -> Current:
-    return current.but(rebuilds=max(current.rebuilds, done) + 1)
+    lifted = tuple(ban.but(artifacts=(), recipes=()) for ban in current.bans)
+    return current.but(rebuilds=max(current.rebuilds, done) + 1, bans=lifted)
 
 
 def reload(model: str, home: Home | None = None, *, timeout: float = TIMEOUT) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -17,10 +19,11 @@ from servetune.model.identity import is_plain, plain_attributes
 CHANGED = "the module's weights or state changed after initialize"
 HOOKED = "the module has hooks, which an engine would not run"
 TRAINING = "the module is in training mode; call eval() in initialize"
-STEERED = "an attribute of the module differs from its value after initialize"
+STEERED = "the module's attribute {} differs from its value after initialize"
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODAL = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase, nn.MultiheadAttention)
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 _version = attrgetter("_version")
 _training = attrgetter("training")
 _watches: weakref.WeakSet[Watch] = weakref.WeakSet()
@@ -40,8 +43,8 @@ registry.register_module_parameter_registration_hook(_registered)
 class Watch:
     """Compares a module with how it was when the watch began.
 
-    `check` is cheap enough for every call. It cannot see a write through `.data`, or to an
-    attribute of an inner module; `inspect`, which runs in the background, does.
+    `check` is cheap enough for every call. It cannot see a write through `.data`, to a config
+    or to an attribute of one of torch's own layers; `inspect`, which runs in the background, does.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -52,13 +55,16 @@ class Watch:
         self._versioned = [tensor for tensor in weights(inner) if not tensor.is_inference()]
         self._versions = sum(map(_version, self._versioned))
         self._modal = [part for part in self.parts.values() if _has_modes(part)]
-        self._members = vars(inner)
-        self._names = [
-            name
-            for name, value in self._members.items()
-            if (value is None or is_plain(value)) and name[0] != "_"
+        switches: list[tuple[Any, ...]] = [
+            (f"{path}.{name}".lstrip("."), vars(part), name, copy.copy(value))
+            for path, part in inner.named_modules()
+            if not path or not type(part).__module__.startswith("torch.")
+            for name, value in vars(part).items()
+            if _is_switch(value) and (name not in _TORCHS_OWN or (name == "training" and not path))
         ]
-        self._values = [self._members[name] for name in self._names]
+        self._paths, self._owners, self._names, self._values = (
+            [switch[column] for switch in switches] for column in range(4)
+        )
         self._hooks_as_of = -1
         self.attributes = plain_attributes(inner)
         self._traces = self._trace()
@@ -73,20 +79,28 @@ class Watch:
             return CHANGED
         if any(map(_training, self._modal)):
             return TRAINING
-        for name, value in zip(self._names, self._values, strict=True):
-            now = self._members.get(name)
-            if now is not value and (type(now) is not type(value) or now != value):
-                return STEERED
         if (latest := RemovableHandle.next_id) != self._hooks_as_of:
             if self._hooked():
                 return HOOKED
             self._hooks_as_of = latest
+        try:
+            same = [*map(dict.get, self._owners, self._names)] == self._values
+        except (RuntimeError, ValueError):  # one has become an array
+            same = False
+        if not same:
+            return STEERED.format(next(self._steered(), ""))
         return None
+
+    def _steered(self) -> Iterator[str]:
+        values = map(dict.get, self._owners, self._names)
+        for path, now, before in zip(self._paths, values, self._values, strict=True):
+            if not _is_switch(now) or now != before:
+                yield path
 
     def inspect(self) -> str | None:
         """The thorough look. What it finds lasts."""
         now = plain_attributes(self._module)
-        own = set(self._names)
+        own = set(self._paths)
         steered = [
             name
             for name, value in self.attributes.items()
@@ -124,6 +138,14 @@ class Watch:
         # weight_norm and transformers' capture of hidden states only compute the outputs.
         harmless = ("torch.nn.utils", "transformers.")
         return any(not str(getattr(hook, "__module__", "")).startswith(harmless) for hook in hooks)
+
+
+def _is_switch(value: object) -> bool:
+    """A value that a handler may set to steer the module, such as the name of an adapter."""
+    if type(value) in (list, set, dict):
+        items = [*value.values()] if isinstance(value, dict) else [*value]  # type: ignore[misc]
+        return len(items) <= 8 and all(type(item) is str or is_plain(item) for item in items)
+    return value is None or type(value) is str or is_plain(value)
 
 
 def _has_modes(part: nn.Module) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import statistics
 import time
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,6 +57,7 @@ class Adopter:
         self.problem: str | None = None
         self._loaded: dict[str, LoadedRoute] = {}
         """By signature. One that no lane has passed yet waits here for its first call."""
+        self._replayed_for: weakref.WeakSet[LoadedRoute] = weakref.WeakSet()
         self._failed: tuple[object, int, float] = None, 0, 0.0
 
     def follow(self, current: Current, lanes: Sequence[Lane]) -> None:
@@ -129,7 +131,8 @@ class Adopter:
             return lane.live._replace(engine=engine.id)
         recent = [Probe(c.inputs, c.result or (), c.outputs) for c in list(lane.probes)]
         result = _spot_check(loaded, recent)
-        if result is None and (lane.live or not recent):
+        if result is None and (lane.live or not recent) and loaded not in self._replayed_for:
+            self._replayed_for.add(loaded)
             result = _spot_check(loaded, self._replayed(lane))
         if result is None and recent and lane.fallbacks:
             lane.probes.clear()  # all were turned away: have the next calls recorded instead

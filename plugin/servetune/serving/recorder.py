@@ -52,12 +52,20 @@ class Recorder:
         self._has_words = any(n[0] == CONSTANT and n[1] is str for _, n in leaves(lane.arguments))
         self._result: tuple[Node | None, str] = None, ""
         self.problem: str | None = None
+        self._exceeded: str | None = None
         self.drift: Drift | None = None
         self._last_window: Counter[Shapes] = Counter()
         self._open_window()
 
     def traffic(self) -> Traffic:
         return Traffic(self.lane.id, self._entries, self.drift)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why no build will come of this traffic."""
+        if self._exceeded and not self._entries:
+            return f"each call is larger than servetune.{self._exceeded}; raise it"
+        return self.problem
 
     @property
     def _withheld(self) -> bool:
@@ -134,7 +142,7 @@ class Recorder:
 
     def _write(self, captured: Capture) -> bool:
         if captured.size > self._settings.max_sample_bytes:
-            self.problem = "one call is larger than servetune.max_sample_bytes; raise it"
+            self._exceeded = "max_sample_bytes"
             return False
         captured.wait()
         inputs = [tensor.cpu() for tensor in captured.inputs]
@@ -142,6 +150,9 @@ class Recorder:
         shapes = tuple(array.shape for array in arrays)
         batched = self._batched and is_batched(shapes)
         hashes = row_hashes(arrays, find_mask(self.lane.signature.names, arrays), batched)
+        if len(hashes) > self._settings.max_samples:
+            self._exceeded = "max_samples"
+            return False
         new = set(hashes) - self._seen_rows.keys()
         kind = shape_class(shapes)
         if not hashes or (not new and any(e.shape_class == kind for e in reversed(self._entries))):

@@ -15,7 +15,7 @@ from servetune.store.records import Heartbeat
 from servetune.store.status import describe_workers
 
 _METRICS_EVERY = 5.0
-_PATH = re.compile(r"""\w+://[^\s"',\\]+|(?<![\w.])/[^\s"',:;\\]+/[^\s"',:;\\]*""")
+_PATH = re.compile(r"""(?:\w+://|\barn:)[^\s"',\\]+|(?<![\w.])/[^\s"',:;\\]+/[^\s"',:;\\]*""")
 
 log = logging.getLogger("servetune")
 

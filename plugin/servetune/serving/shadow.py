@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from servetune.accuracy.evidence import Evidence
 from servetune.accuracy.verdict import DECISIVE_ROWS, judge
-from servetune.errors import one_line
 from servetune.model.answers import answer, load_metric, rows_first
 from servetune.model.structure import structure_id
 from servetune.serving.lane import Capture, Lane, Live
@@ -51,7 +50,7 @@ class Shadow:
             case = self._cases.get(lane.id)
             if case is None or case.live is not live:
                 case = self._cases[lane.id] = _Case(lane, live)
-            reason = self._erring(lane, case)
+            reason = erring = self._erring(lane, case)
             while lane.shadows and self._credit > 0 and not reason:
                 answered_by, captured = lane.shadows.popleft()
                 if answered_by is live:
@@ -65,7 +64,8 @@ class Shadow:
                     kind="withdrawn",
                     reason=reason,
                     time=time.time(),
-                    artifacts=(live.loaded.route.artifact.id,),
+                    # Errors may pass, so the same engine gets another chance, after a pause.
+                    artifacts=() if erring else (live.loaded.route.artifact.id,),
                 )
         return None
 
@@ -84,7 +84,7 @@ class Shadow:
         try:
             result, outputs = lane.replay(captured.inputs)
         except (IndexError, ValueError, AssertionError) as error:
-            return f"it answered a call that the original rejects ({one_line(error)})."
+            return f"it answered a call that the original rejects with {type(error).__name__}."
         if structure_id(result) != expected.structure:
             return "the original's result has another structure than the engine's."
         original = answer(captured.inputs, outputs, expected.batched, expected.mask)

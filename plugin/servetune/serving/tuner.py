@@ -31,7 +31,7 @@ from servetune.serving.target import Target
 from servetune.settings import Settings, parse_settings
 from servetune.store.baked import seed
 from servetune.store.collect import collect, take_turn
-from servetune.store.manifests import Ban, Current
+from servetune.store.manifests import ORIGINAL, Ban, Current
 from servetune.store.records import Heartbeat
 from servetune.store.store import Home, Store, usual_home
 
@@ -93,7 +93,7 @@ class Tuner:
         self._why = "Starting."
         self._default: Store | None = None
         self._roots = list(roots)
-        self._seeded = self._replaced = False
+        self._seeded = self._replaced = self._lost = False
         self._written = self.heartbeat
         self._due: dict[str, float] = {}
         try:
@@ -187,7 +187,7 @@ class Tuner:
                 )
             self._recorders[lane].take()
         current = self._current or Current()
-        purged = self._purges is not None and current.purges != self._purges
+        purged = self._purges is not None and current.purges > self._purges
         withdrawn = max((b.time for b in current.bans if b.kind == "withdrawn"), default=0.0)
         attempts = target.store.ledger().attempts
         for lane, recorder in self._recorders.items():
@@ -199,7 +199,8 @@ class Tuner:
             recorder.look_for_drift(attempt.traffic if attempt else None)
             recorder.step()
         self._latest_ban = withdrawn
-        self._purges = current.purges if self._current else self._purges or 0
+        if self._purges is not None:
+            self._purges = current.purges
 
     def _plan(self, target: Target) -> None:
         if target.baked_current and not self._seeded:
@@ -259,8 +260,7 @@ class Tuner:
             if self._own_ban:
                 target.store.ban(self._own_ban)
                 self._own_ban = None
-            # A missing or unreadable `current` changes nothing.
-            self._current = target.store.current() or self._current
+            self._read_current(target)
         lanes = self.lanes
         with (
             torch.no_grad(),
@@ -279,6 +279,20 @@ class Tuner:
                     self._own_ban = ban
                     self.adopter.drop(lanes)
 
+    def _read_current(self, target: Target) -> None:
+        """A missing or unreadable `current` changes nothing, nor does one that starts afresh."""
+        known, found = self._current, target.store.current()
+        if found is None and known and known.pin == ORIGINAL:
+            found = target.store.change(lambda current: current.but(pin=ORIGINAL))
+        found = found or Current()
+        if self._purges is None:
+            self._purges = found.purges  # those were before this worker's time
+        self._lost = bool(known and known.engines and found.is_blank())
+        if known and self._lost:
+            self._current = known.but(purges=found.purges)
+        elif known or not (found.is_blank() and target.baked_current):
+            self._current = found
+
     def _problem(self, lanes: list[Lane], passed: Counter[str]) -> str | None:
         if self.board.off:
             return self.board.off
@@ -287,10 +301,12 @@ class Tuner:
         for activity in ("reading the store", "storing samples", "planning a build"):
             if fault := self.board.faults.latest.get(activity):
                 return f"{activity.capitalize()} failed: {fault}"
+        if self._lost and (engine := self.adopter.engine):
+            return f"The store has lost engine {engine.id}. It serves on until another is built."
         blocked = passed.copy()
         for lane in lanes:
-            if (recorder := self._recorders.get(lane)) and recorder.problem:
-                blocked[recorder.problem] += lane.calls
+            if (recorder := self._recorders.get(lane)) and recorder.obstacle:
+                blocked[recorder.obstacle] += lane.calls
         if self._replaced:
             return "Not tuned: the handler replaced its module after initialize."
         lasting = [i.watch.lasting for i in self.interceptors]

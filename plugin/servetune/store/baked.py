@@ -39,17 +39,13 @@ def baked_files(target: str, store: TargetStore, engine: Engine) -> dict[str, by
 
 def seed(store: TargetStore, baked: TargetStore) -> None:
     """Publish the baked engine in a store that has decided nothing, so that it can be overruled."""
-
-    def blank(current: Current) -> bool:
-        return not (current.engines or current.bans or current.pin)
-
     given = baked.current()
-    if given is None or not blank(store.current() or Current()):
+    if given is None or not (store.current() or Current()).is_blank():
         return
     for route in given.engines[0].routes:
         store.put_artifact(baked.fetch(route.artifact), route.artifact)
     attempts = baked.ledger().attempts
     store.record(lambda ledger: ledger.but(attempts=attempts | ledger.attempts))
     changes = {"published": given.published, "engines": given.engines, "pin": given.pin}
-    store.change(lambda current: current.but(**changes) if blank(current) else current)
+    store.change(lambda current: current.but(**changes) if current.is_blank() else current)
     store.note(f"Engine {given.published} was taken from the archive.")

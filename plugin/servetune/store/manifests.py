@@ -124,6 +124,10 @@ class Current(Data):
     def serving(self, mode: str = "auto") -> Engine | None:
         return self.engine(self.pin or (self.published if mode == "auto" else None))
 
+    def is_blank(self) -> bool:
+        """Whether nothing has been decided."""
+        return not (self.engines or self.bans or self.pin)
+
     def banned(self, engine_id: str) -> bool:
         return any(ban.engine == engine_id for ban in self.bans)
 
@@ -145,14 +149,15 @@ class Current(Data):
 
     def banning(self, ban: Ban) -> Current:
         """With an engine out of service. A rollback goes to the one before, all else to none."""
-        published = self.published
-        if published == ban.engine:
-            ids = [engine.id for engine in self.engines]
-            earlier = [i for i in ids[ids.index(ban.engine) + 1 :] if not self.banned(i)]
-            published = earlier[0] if earlier and ban.kind == "rollback" else None
+        ids = [engine.id for engine in self.engines]
+        older = ids[ids.index(ban.engine) + 1 :] if ban.engine in ids else []
+        successor = next((i for i in older if ban.kind == "rollback" and not self.banned(i)), None)
+        published, pin = successor if self.published == ban.engine else self.published, self.pin
+        if pin == ban.engine:  # never back to an engine that the operator pinned away from
+            pin = None if published in (None, successor) else successor or ORIGINAL
         bans = (*(b for b in self.bans if b.engine != ban.engine), ban)
         return self.but(
             published=published,
-            pin=None if self.pin == ban.engine else self.pin,
+            pin=pin,
             bans=bans[-_BANS:],
         )

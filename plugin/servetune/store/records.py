@@ -67,6 +67,8 @@ class Pending(Data):
     evidence: Evidence
     judged: tuple[int, ...]
     """The hashes of the rows that the evidence holds."""
+    stalls: int = 0
+    """Judgings in a row that added no row to it."""
 
 
 class Attempt(Data):

@@ -41,8 +41,8 @@ def main() -> None:
 
     def stop(reason: str) -> None:
         advice = "Raise that setting, then run 'servetune rebuild'."
-        journal.abandon("failed", f"The build was stopped: {reason}. {advice}", final=True)
-        journal.close()
+        passing = "build_memory" in reason and not job.settings.build_memory  # what was free
+        journal.cut_short(f"The build was stopped: {reason}. {advice}", final=not passing)
 
     journal.stage("waiting for another model's builder")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") if job.device != "cpu" else None

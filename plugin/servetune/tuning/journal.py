@@ -135,13 +135,9 @@ class Journal:
         self.store.record(changed)
 
     def is_banned(self, route: Route, current: Current | None = None) -> bool:
-        """A rebuild that an operator asked for overrules the bans from before it."""
-        bans = (current or self.store.current() or Current()).bans
-        asked = self.job.order.rebuilds is not None
         return any(
             route.artifact.id in ban.artifacts or (route.signature.id, route.label) in ban.recipes
-            for ban in bans
-            if not asked or ban.time > self._build.started
+            for ban in (current or self.store.current() or Current()).bans
         )
 
     def publish(self, route: Route) -> bool:
@@ -181,6 +177,14 @@ class Journal:
                 self.conclude(
                     signature, attempt.but(**changes, final=final, setbacks=setbacks, pending=())
                 )
+
+    def cut_short(self, reason: str, final: bool) -> None:
+        """End the build at a limit. What it has published stands, and may be rebuilt."""
+        for signature in {c.signature for c in self._build.candidates if c.published}:
+            self.amend(signature, lambda a: a.but(traffic=a.traffic.but(start=time.time())))
+            self.abandon("published", reason, False, signature)
+        self.abandon("failed" if final else "skipped", reason, final)
+        self.close()
 
     def close(self) -> None:
         with self._lock:

@@ -34,12 +34,18 @@ def judge_again(study: Study, journal: Journal) -> Attempt:
     earlier, started = journal.earlier[study.signature.id], time.time()
     contest = Contest(study, journal)
     for pending in earlier.pending:
+        rows = pending.evidence.rows
         try:
             folder = journal.store.fetch(pending.route.artifact)
         except Damaged as error:
             contest.report(pending.route.label, pending.route.precision, "failed", str(error))
             continue
         contest.enter(pending.route, folder, None, Exam(pending.evidence, set(pending.judged)))
+        kept = contest.pending[-1:]
+        if kept and kept[0].route.id == pending.route.id and kept[0].evidence.rows == rows:
+            # Its guards turn the fresh rows away, and each try costs a load of the model.
+            again = kept[0].but(stalls=pending.stalls + 1)
+            contest.pending[-1:] = [again] if again.stalls < MOST_FAILURES else []
     outcome, reason = contest.result()
     contest.close()
     return earlier.but(

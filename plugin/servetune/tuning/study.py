@@ -157,7 +157,8 @@ class Study:
             except (RuntimeError, IndexError, ValueError, TypeError) as error:
                 failure = error
         if not answered:
-            raise ServeTuneError(f"The module rejects the recorded calls: {failure}")
+            kind = type(failure).__name__  # its text may quote a user's input
+            raise ServeTuneError(f"The module rejects the recorded calls with {kind}.") from failure
         return answered
 
     def _forget_foreign(self, calls: Iterable[Call]) -> None:
