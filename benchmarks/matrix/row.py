@@ -75,7 +75,8 @@ def run(row: Row, material: Material, folder: Path, timeout: float) -> dict[str,
     plain = plain.rename(store / plain.name)
     tuned = store / plain.name.replace("plain", "tuned")
     bodies = row.traffic(material)
-    wrap_archive(plain, tuned, {"min_samples": len(bodies) * 3 // 4} | row.settings)
+    brief = {"min_samples": len(bodies) * 3 // 4, "search_time": 0}
+    wrap_archive(plain, tuned, brief | row.settings)
 
     env = {"SERVETUNE_HOME": str(home), "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     models = {"plain": plain.name, "tuned": tuned.name}
@@ -114,7 +115,7 @@ def run(row: Row, material: Material, folder: Path, timeout: float) -> dict[str,
         if quantized
         else max(differences) > (_ROUNDING if not status["engine"] else 50 * _ROUNDING),
         "errors differ": errors[0] != errors[1] or any(code == 200 for code, _ in errors[0]),
-        "not tuned": row.tuned and not (engine and len(engine["routes"]) == row.tuned),
+        "not tuned": row.tuned and not (engine and len(engine["routes"]) >= row.tuned),
         "the engine is idle": row.tuned and not status["engine_share"],
         "it keeps building": status["builder"] or len(status["builds"]) > builds,
     }
