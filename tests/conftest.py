@@ -7,6 +7,10 @@ os.environ.setdefault("MKL_NUM_THREADS", "1")
 import hypothesis
 import pytest
 
+from servetune.policy import BUILDER_NICENESS
+
+# Level with the builders, which would otherwise wait for every test that runs beside them.
+os.nice(max(0, BUILDER_NICENESS - os.nice(0)))
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None)
 hypothesis.settings.load_profile("quick")
 

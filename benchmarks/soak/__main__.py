@@ -23,6 +23,8 @@ from servetune.settings import GateSettings, Settings
 def soak(folder: Path, short: bool) -> None:
     site = Site(folder, shadow_share=0.25 if short else Settings().shadow_share)
     load, started = site.load, time.monotonic()
+    if short:
+        load.light = site.is_building
 
     def run(trial: Callable[..., str], *arguments: object) -> None:
         found = trial(site, *arguments)
@@ -53,7 +55,7 @@ def soak(folder: Path, short: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--short", action="store_true", help="fewer swaps and kills")
+    parser.add_argument("--short", action="store_true", help="fewer swaps and kills, and less load")
     parser.add_argument("--keep", type=Path, help="work in this new folder, and leave the logs")
     options = parser.parse_args()
     torch.set_num_threads(1)

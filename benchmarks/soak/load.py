@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import safetensors.torch
@@ -27,6 +27,8 @@ class Load:
     def __init__(self, server: TorchServe, original: torch.nn.Module) -> None:
         self._server, self._original = server, original
         self.lengths, self.loudness = (30, 34), 1.0
+        self.light: Callable[[], bool] = lambda: False
+        """While it is true, the clients send a fifth as much."""
         self.sent = 0
         self.failures: list[str] = []
         self.evidence = Evidence()
@@ -50,7 +52,9 @@ class Load:
 
     def _client(self, seed: int) -> None:
         draw = torch.Generator().manual_seed(seed)
-        while not self._stop.wait(_GAP - time.monotonic() % _GAP):  # together, so in one batch
+        gap = _GAP
+        while not self._stop.wait(gap - time.monotonic() % gap):  # together, so in one batch
+            gap = 5 * _GAP if self.light() else _GAP
             length = int(torch.randint(*self.lengths, (), generator=draw))
             level = torch.rand(2, 4, 1, generator=draw) * 4 - 2
             signal = self.loudness * (level + torch.rand(2, 4, length, generator=draw) - 0.5)

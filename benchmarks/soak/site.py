@@ -19,6 +19,7 @@ from servetune.control.archives import make_archive, ready_made_handler, wrap_ar
 from servetune.control.server import TorchServe
 from servetune.control.status import model_status, one_version
 from servetune.errors import ServeTuneError
+from servetune.store.store import Store
 from servetune.store.target import TargetStore
 
 WORKERS = 2
@@ -109,6 +110,12 @@ class Site:
         found = self.until("tuning", engine)
         self.until("serving by the engine", lambda: self.load.latest.count(found) >= 45)
         return found
+
+    def is_building(self) -> bool:
+        with contextlib.suppress(ServeTuneError, OSError):
+            model = Store(self.home).model("soak")
+            return any(model.target(name).builder() for name in model.targets())
+        return False
 
     def builds(self) -> int:
         return self.target.ledger().runs
