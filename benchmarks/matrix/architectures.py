@@ -179,7 +179,7 @@ ARCHITECTURES = {
         _whisper,
         _sounds,
         60,
-        {"modules": "model.model.encoder", "search_time": 600},
+        {"modules": "model.model.encoder"},
     ),
 }
 GPT2 = Architecture(

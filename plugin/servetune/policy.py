@@ -189,6 +189,8 @@ class Job(Data):
     threads: int
     busiest: tuple[str, ...]
     """Signatures, by their number of calls."""
+    inner: tuple[str, ...] = ()
+    """The modules that are a part of a larger one, which works on with their outputs."""
     model_dir: str
     gpu_id: int | None
     batch_size: int | None

@@ -33,6 +33,9 @@ def test_it_is_tuned_and_answers_as_before(rig, tmp_path, name, device):
     status = worker.build()
     assert status["state"] == "tuned", status["why"]
 
+    if "modules" in kind.settings:  # what feeds a decoder gets the stricter rule
+        assert status["engine"]["routes"][0]["outputs"] == {"last_hidden_state": "values"}
+
     plain = worker.make_holder()
     for body in bodies[:10]:
         found, expected = (tree_leaves(each.answer(body)) for each in (worker.holder, plain))

@@ -57,6 +57,8 @@ class Tasks:
             return self.encoder.encode(body["texts"]).tolist()
         inputs = {name: tensor.to(self.device) for name, tensor in self.read(body).items()}
         if self.task in ("generation", "transcription"):
+            if getattr(self.model.generation_config, "is_multilingual", False):
+                inputs["language"] = "en"
             return self.model.generate(**inputs, **_NEW_TOKENS).tolist()
         found = self.model(**inputs)
         if self.task == "features":

@@ -103,6 +103,7 @@ class Tuner:
             if self.settings.store:
                 self.model = Store(self.settings.store, polled=True).model(deployment.name)
             modules = find_modules(self._roots, self.settings.modules)
+            self._inner = tuple(modules.keys() - find_modules(self._roots, None).keys())
             self._device = device_of(modules.values())
             self.interceptors = [
                 Interceptor(path, module, self._device, self.board)
@@ -240,6 +241,7 @@ class Tuner:
                 settings=self.settings,
                 threads=self._threads,
                 busiest=tuple(lane.id for lane in lanes),
+                inner=self._inner,
                 model_dir=str(self.deployment.model_dir),
                 gpu_id=self.deployment.gpu_id,
                 batch_size=self.deployment.batch_size,

@@ -152,7 +152,7 @@ def _tune(
         raise ServeTuneError("its samples are gone. Recording goes on.")
     journal.stage("studying the samples")
     original = Original(modules[signature.module], signature, torch.device(job.device))
-    study = Study(original, traffic, task, job.fingerprint, job.settings)
+    study = Study(original, traffic, task, job)
     attempt = (
         judge_again(study, journal) if journal.judging else Pipeline(study, journal, work).run()
     )

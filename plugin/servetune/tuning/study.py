@@ -17,8 +17,7 @@ from servetune.accuracy.rules import Answer, infer_rules
 from servetune.errors import Damaged, ServeTuneError, Untunable
 from servetune.model import structure
 from servetune.model.answers import answer
-from servetune.policy import Task
-from servetune.settings import Settings
+from servetune.policy import Job, Task
 from servetune.store.manifests import Outputs
 from servetune.store.samples import decode_sample, origin_of
 from servetune.store.traffic import TrafficStore
@@ -115,11 +114,11 @@ class Study:
         original: Original,
         traffic: TrafficStore,
         task: Task,
-        fingerprint: str,
-        settings: Settings,
+        job: Job,
     ) -> None:
         self.original, self.signature = original, original.signature
-        self._traffic, self._settings = traffic, settings
+        self._traffic, self._settings = traffic, job.settings
+        self._inner = self.signature.module in job.inner
         entries = sorted(traffic.entries(), key=lambda entry: -entry.priority)
         self._known = set(entries)
         recent = [entry for entry in entries if entry.time >= task.since]
@@ -136,7 +135,7 @@ class Study:
         probes = self._answerable(cheap[:: len(cheap) // _REPRODUCED + 1])
         original.prove_pure([call.inputs for call in probes])
         assert original.result is not None
-        self._origin = origin_of(fingerprint, structure.structure_id(original.result))
+        self._origin = origin_of(job.fingerprint, structure.structure_id(original.result))
         self._forget_foreign(self.calls)
         for call in [call for call in cheap if call.outputs][:_REPRODUCED]:
             if not reproduces(call.outputs, original(call.inputs)):
@@ -177,16 +176,20 @@ class Study:
         mask = common_mask(self.signature.names, self.calls) if batched else None
         names = structure.output_names(result)
         kinds = self._settings.gate.outputs
+        rules = infer_rules(
+            names,
+            [answer(call.inputs, outputs, batched, mask) for call, outputs in answered],
+            # A setting may be meant for another module's output; one for none is a typo.
+            {k: kind for k, kind in kinds.items() if k in names} or kinds,
+            self.original.class_counts(),
+        )
+        if self._inner:  # a cosine of 0.99 in Whisper's encoder changes the decoder's words
+            loose = {rule.name for rule in rules if rule.kind == "embedding"} - kinds.keys()
+            rules = tuple(rule.but(kind="values") if rule.name in loose else rule for rule in rules)
         return Outputs(
             structure=structure.structure_id(result),
             dtypes=tuple(structure.dtype_name(tensor.dtype) for tensor in answered[0][1]),
-            rules=infer_rules(
-                names,
-                [answer(call.inputs, outputs, batched, mask) for call, outputs in answered],
-                # A setting may be meant for another module's output; one for none is a typo.
-                {k: kind for k, kind in kinds.items() if k in names} or kinds,
-                self.original.class_counts(),
-            ),
+            rules=rules,
             batched=batched,
             mask=mask,
         )
