@@ -103,7 +103,8 @@ class Tuner:
             if self.settings.store:
                 self.model = Store(self.settings.store, polled=True).model(deployment.name)
             modules = find_modules(self._roots, self.settings.modules)
-            self._inner = tuple(modules.keys() - find_modules(self._roots, None).keys())
+            whole = find_modules(self._roots, None).values()
+            self._inner = tuple(path for path, module in modules.items() if module not in whole)
             self._device = device_of(modules.values())
             self.interceptors = [
                 Interceptor(path, module, self._device, self.board)
