@@ -6,6 +6,7 @@ python -m benchmarks.fleet [SIZE...]
 from __future__ import annotations
 
 import argparse
+import logging
 import os
 import sys
 import tempfile
@@ -63,7 +64,7 @@ def serve(replicas: list[Replica], seconds: float, draw: torch.Generator) -> Non
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="*", type=int, default=[1, 4, 16], metavar="SIZE")
+    parser.add_argument("sizes", nargs="*", type=int, default=[1, 8], metavar="SIZE")
     sizes = sorted(parser.parse_args().sizes)
     if lacking := why_not():
         sys.exit(f"This benchmark {lacking}.")
@@ -90,6 +91,7 @@ def main() -> None:
             total, minutes = sum((r.count for r in replicas), Counter()), size * _SECONDS / 60
             requests, kilobytes = total["requests"] / minutes, total["bytes"] / minutes / 1e3
             print(f"| {size} | {requests:.0f} | {kilobytes:.0f} |", flush=True)
+        logging.disable()  # the tuners outlive the server by a moment
 
 
 if __name__ == "__main__":

@@ -99,21 +99,28 @@ def _model(name: str, kind: Architecture, **more: Any) -> Row:
 
 
 def _vision(handler: str, requests: int) -> Row:
-    """A stock handler, on a traced torchvision model with seeded weights."""
+    """A stock handler, on a torchvision model with seeded weights."""
 
     def archive(folder: Path, _: Material) -> Path:
         from torchvision import models
+
+        from benchmarks.matrix.handlers.segmenter import Segmenter
 
         torch.manual_seed(0)
         if handler == "image_classifier":
             module = models.resnet18()
         else:
-            module = models.segmentation.lraspp_mobilenet_v3_large(weights_backbone=None)
+            module = Segmenter()
         with torch.no_grad():  # without running statistics, seeded weights give no signal
             for _ in range(30):
                 module(torch.randn(2, 3, 1, 1) + torch.randn(2, 3, 64, 64))
-        torch.jit.script(module.eval()).save(weights := folder / "weights.pt")
-        make_archive(folder / "plain.mar", "m", handler, [], serialized_file=weights)
+        files = {"serialized_file": folder / "weights.pt"}
+        if isinstance(module, Segmenter):
+            torch.save(module.state_dict(), files["serialized_file"])
+            files["model_file"] = _HANDLERS / "segmenter.py"
+        else:
+            torch.jit.script(module.eval()).save(files["serialized_file"])
+        make_archive(folder / "plain.mar", "m", handler, [], **files)
         return folder / "plain.mar"
 
     def traffic(material: Material) -> list[Any]:
@@ -138,8 +145,8 @@ def _example(folder: Path, material: Material) -> Path:
 def _example_lacks(material: Material) -> str | None:
     import transformers
 
-    if not transformers.__version__.startswith("4."):
-        return "transformers 4, which that handler was written for"
+    if not transformers.__version__.startswith("4.46."):
+        return "transformers 4.46: later releases break that handler"
     return _missing("captum")(material) if material.torchserve else "--torchserve CHECKOUT"
 
 
@@ -177,7 +184,7 @@ ROWS = [
     ),
     Row("huggingface-example", _example, lambda m: m.sentences(300), lacks=_example_lacks),
     _vision("image_classifier", 150),
-    _vision("image_segmenter", 60),
+    _vision("image_segmenter", 100),
     _stock("eager-mar", ".mar"),
     _stock("torchscript-tgz-batching", ".tar.gz", scripted=True, config=_BATCHING, clients=4),
     _stock(
