@@ -107,10 +107,7 @@ def _vision(handler: str, requests: int) -> Row:
         from benchmarks.matrix.handlers.segmenter import Segmenter
 
         torch.manual_seed(0)
-        if handler == "image_classifier":
-            module = models.resnet18()
-        else:
-            module = Segmenter()
+        module = models.resnet18() if handler == "image_classifier" else Segmenter()
         with torch.no_grad():  # without running statistics, seeded weights give no signal
             for _ in range(30):
                 module(torch.randn(2, 3, 1, 1) + torch.randn(2, 3, 64, 64))
