@@ -23,9 +23,11 @@ HEADER = "| Row | Serves | Speed-up | Gate, or why not | Failed |\n|---|---|---|
 
 
 def line(result: dict[str, Any]) -> str:
-    """A row of a Markdown table."""
+    """A row of a Markdown table, with the figures of the first output. `--json` has all."""
     if engine := result["engine"]:
-        figures = ", ".join(f"{name} {value:.3g}" for name, value in engine["figures"].items())
+        named = [(*name.rpartition("."), value) for name, value in engine["figures"].items()]
+        first = [(figure, value) for output, _, figure, value in named if output == named[0][0]]
+        figures = ", ".join(f"{figure.replace('_', ' ')} {value:.3g}" for figure, value in first)
         outcome = f"{engine['label']} | {engine['speedup']:.1f}x | {result['rows']} rows: {figures}"
     else:
         outcome = f"original | | {result['why']}"

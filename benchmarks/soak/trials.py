@@ -181,7 +181,8 @@ def _contents(home: Path) -> dict[Path, int]:
 def _newer(site: Site) -> Iterator[None]:
     marker = site.home / "format.json"
     known = marker.read_bytes()
-    marker.write_bytes(b'{"format": 99}\n')
+    (draft := site.home / "draft").write_bytes(b'{"format": 99}\n')
+    draft.replace(marker)  # as a newer release would: an empty marker is damage, and is repaired
     time.sleep(2)
     before = _contents(site.home)
     yield

@@ -13,6 +13,7 @@ from servetune import CalibrationSet, ServeTuneError, build_engine, collect_rang
 from servetune.backends import graph
 from servetune.backends.onnxruntime import convert as onnxruntime
 from servetune.backends.tensorrt import convert as tensorrt
+from servetune.backends.tensorrt.library import is_rtx
 from servetune.tuning.calibration.cache import ranges_from_scales, scales_from_ranges
 
 TOLERANCE = {"fp32": 1e-6, "fp16": 3e-3, "int8": 0.04, "fp8": 0.08}
@@ -157,7 +158,8 @@ class TestTensorRT:
         expected = {"x": 8 / largest, "hidden": 2**-14}
         assert toys.activation_scales(out) == pytest.approx(expected, rel=1e-3)
         types = {tensor.data_type for tensor in onnx.load(out).graph.initializer}
-        assert types == {kind, TensorProto.FLOAT16}
+        wide = precision == "int8" and is_rtx()
+        assert types == {kind, TensorProto.FLOAT if wide else TensorProto.FLOAT16}
 
     @pytest.mark.parametrize("precision", ["int8", "fp8"])
     def test_convolutions_and_their_shortcuts_are_quantized(self, tmp_path, out, precision):

@@ -22,7 +22,7 @@ def test_the_examples_run(tmp_path, monkeypatch, command, request):
         if ".plan" in code:
             request.getfixturevalue("trt")
         exec(code, names)
-    for line in "".join(blocks("sh")).splitlines():
+    for line in blocks("sh")[0].splitlines():  # the other needs a served model: see its own tests
         assert "Wrote" in command(*shlex.split(line.removeprefix("servetune build")))
 
 
