@@ -81,6 +81,18 @@ def test_racing_publishers_lose_no_change(home):
     assert target(home).current().reloads == 8 * RACERS
 
 
+@pytest.mark.parametrize("home", ["s3"], indirect=True)
+def test_a_change_whose_reply_is_lost_is_made_once(home):
+    store = target(home)
+    store.change(lambda now: now.but(reloads=1))
+    events = store.documents.blobs._made.meta.events
+    events.register_first(
+        "needs-retry.s3.PutObject", lambda attempts, **_: 0 if attempts == 1 else None
+    )
+    store.change(lambda now: now.but(reloads=now.reloads + 1))
+    assert target(home).current().reloads == 2
+
+
 def test_one_of_racing_builders_gets_the_lease(home):
     def take(own, number):
         try:

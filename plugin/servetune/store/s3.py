@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -94,9 +95,17 @@ class S3Blobs:
             client.put_object(**self._at(key), Body=data)
 
     def _put_if(self, key: str, tag: str | None, data: bytes) -> bool:
+        condition = {"IfMatch": tag} if tag else {"IfNoneMatch": "*"}
+        mark = {"write": uuid.uuid4().hex}
         with self._client(*_LOST_THE_RACE) as client:
-            condition = {"IfMatch": tag} if tag else {"IfNoneMatch": "*"}
-            client.put_object(**self._at(key), Body=data, **condition)
+            try:
+                client.put_object(**self._at(key), Body=data, Metadata=mark, **condition)
+            except client.exceptions.ClientError as error:
+                # If a reply was lost, boto3's second try loses the race to its own first.
+                if not error.response.get("ResponseMetadata", {}).get("RetryAttempts"):
+                    raise
+                if mark["write"] not in client.head_object(**self._at(key))["Metadata"].values():
+                    raise
             return True
         return False
 
