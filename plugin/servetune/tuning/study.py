@@ -25,13 +25,17 @@ from servetune.traffic.counts import expected_mix
 from servetune.traffic.layout import Shapes, shape_class
 from servetune.traffic.reservoir import Entry
 from servetune.traffic.rows import find_mask, is_batched, is_held_out, row_hashes
-from servetune.tuning.original import Original, reproduces
+from servetune.tuning.original import RANDOM, Original, reproduces
 
 CALIBRATION_ROWS = 256
 
 _ABSURD = 100  # times the size that nine calls in ten stay below
 _RULE_ROWS = 96
 _REPRODUCED = 4
+_NOT_REPRODUCED = (
+    "The module that a fresh initialize gives does not reproduce the recorded answers, so an "
+    "engine built from it would be wrong."
+)
 
 
 @dataclass(eq=False)
@@ -139,9 +143,9 @@ class Study:
         self._forget_foreign(self.calls)
         for call in [call for call in cheap if call.outputs][:_REPRODUCED]:
             if not reproduces(call.outputs, original(call.inputs)):
+                # Rare dropout can leave the two calls of the proof equal, and show only here.
                 raise Untunable(
-                    "The module that a fresh initialize gives does not reproduce the recorded "
-                    "answers, so an engine built from it would be wrong."
+                    f"{_NOT_REPRODUCED} {RANDOM}" if original.draws else _NOT_REPRODUCED
                 )
         self.outputs = self._describe_outputs(original.result)
         self._hash(self.calls)
