@@ -106,6 +106,8 @@ def ray_cluster(folder: Path) -> Iterator[str]:
     own = {
         "HOME": str(folder),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # On a busy machine, Ray needs more than its usual 30 seconds to take a client on.
+        "RAY_CLIENT_SERVER_CHECK_CHANNEL_TIMEOUT_S": "240",
     }
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short:
         options = f"start --head --block --node-ip-address={HOST} --port={head} --num-cpus=1"

@@ -94,7 +94,8 @@ def test_a_fleet_builds_once_and_outlives_its_builder_and_its_bucket(tmp_path, m
 
         def builder():
             found = model_status("m", BUCKET)["builder"]
-            return found and found["stage"] != "waiting for a Ray node" and found["pid"]
+            early = ("waiting for a Ray node", "starting")
+            return found and found["stage"] not in early and found["pid"]
 
         ray_worker = psutil.Process(until(builder)).parent()
         assert ray_worker.cmdline()[0].startswith("ray::")
@@ -106,14 +107,13 @@ def test_a_fleet_builds_once_and_outlives_its_builder_and_its_bucket(tmp_path, m
         served = one_version("m", BUCKET)
         (target,), (signature,) = served.targets.values(), served.model.signatures()
         traffic, ledger = served.model.traffic(signature), target.ledger()
-        assert [build.outcome for build in ledger.builds] == ["failed", "published"]
-        assert "killed" in ledger.builds[0].reason
-        early = [entry for entry in traffic.entries() if entry.time < ledger.builds[0].started]
-        assert {int(decode_sample(d).inputs[0][0, 0]) for _, d in traffic.samples(early)} == {
-            0,
-            1,
-            2,
-        }
+        # Ray's failures to take a job on are in the ledger too; no builder ran for those.
+        builds = [build for build in ledger.builds if ray not in build.reason]
+        reasons = [build.reason for build in ledger.builds]
+        assert [build.outcome for build in builds] == ["failed", "published"], reasons
+        assert "killed" in builds[0].reason
+        early = traffic.samples([e for e in traffic.entries() if e.time < builds[0].started])
+        assert {int(decode_sample(data).inputs[0][0, 0]) for _, data in early} == {0, 1, 2}
 
         start_server()
         clients.all_get(engine)
