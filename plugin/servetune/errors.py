@@ -36,6 +36,8 @@ class Damaged(StoreError):
 class Unreachable(OSError):
     """An object store did not answer, or refused."""
 
+    REMEDY = "Check the bucket, the credentials and AWS_ENDPOINT_URL."
+
 
 class NotFollowed(ServeTuneError):
     """An order is in the store, but the workers have not carried it out in time."""

@@ -10,7 +10,7 @@ from servetune.control.archive_forms import Member, read_archive, write_archive
 from servetune.control.archives import check_paths, wrap_members
 from servetune.control.status import Served, one_version
 from servetune.errors import Conflict, ServeTuneError
-from servetune.store.baked import FOLDER, baked_files
+from servetune.store.baked import ADDED, baked_files
 from servetune.store.manifests import Current
 from servetune.store.store import Home
 
@@ -30,8 +30,7 @@ def bake(model: str, output: Path, archive: Path | None = None, home: Home | Non
         raise Conflict(f"No engine serves {model}, so there is none to bake in. {_why(served)}")
     source = archive or _served_folder(served)
     check_paths(source, output)
-    left_out = {FOLDER, "venv", "__pycache__"}
-    with read_archive(source, left_out) as members:
+    with read_archive(source, set(ADDED)) as members:
         added = {name: _member(content) for name, content in files.items()}
         write_archive(output, wrap_members(source, members, {}) | added)
     return f"Wrote {output} with {' and '.join(engines)}."

@@ -36,7 +36,7 @@ def main() -> None:
     try:
         app(prog_name="servetune")
     except Unreachable as error:
-        sys.exit(f"{error}. Check the bucket, the credentials and AWS_ENDPOINT_URL.")
+        sys.exit(f"{error}. {Unreachable.REMEDY}")
     except ServeTuneError as error:
         sys.exit(str(error))
     except OSError as error:

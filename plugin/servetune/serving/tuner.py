@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 import uuid
-from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +24,7 @@ from servetune.serving.faults import log
 from servetune.serving.interceptor import Interceptor, Switchboard
 from servetune.serving.lane import Lane
 from servetune.serving.launcher import Launcher
+from servetune.serving.pulse import Pulse, counted, obstacle
 from servetune.serving.recorder import Recorder
 from servetune.serving.shadow import Shadow
 from servetune.serving.target import Target
@@ -37,8 +37,6 @@ from servetune.store.store import Home, Store, usual_home
 
 _KEEP_EVERY = 0.5
 _FOLLOW_EVERY = 0.1
-_BEAT_EVERY = 10.0  # when nothing has changed
-_URGENT = ("target", "engine", "reloads", "purges", "problem")
 _INSPECT_EVERY = 5.0
 _COLLECT_EVERY = 120.0
 
@@ -84,6 +82,7 @@ class Tuner:
             replica=digest(Process.current().namespace, os.getppid(), length=8),
             model_dir=str(deployment.model_dir),
         )
+        self._pulse = Pulse(self.heartbeat)
         self._threads = torch.get_num_threads()
         self._recorders: dict[Lane, Recorder] = {}
         self._current: Current | None = None
@@ -94,7 +93,6 @@ class Tuner:
         self._default: Store | None = None
         self._roots = list(roots)
         self._seeded = self._replaced = self._lost = False
-        self._written = self.heartbeat
         self._due: dict[str, float] = {}
         try:
             self._default = Store(home, polled=True)
@@ -103,8 +101,8 @@ class Tuner:
             if self.settings.store:
                 self.model = Store(self.settings.store, polled=True).model(deployment.name)
             modules = find_modules(self._roots, self.settings.modules)
-            whole = find_modules(self._roots, None).values()
-            self._inner = tuple(path for path, module in modules.items() if module not in whole)
+            whole = find_modules(self._roots, None) if self.settings.modules else modules
+            self._inner = tuple(path for path, one in modules.items() if one not in whole.values())
             self._device = device_of(modules.values())
             self.interceptors = [
                 Interceptor(path, module, self._device, self.board)
@@ -296,7 +294,7 @@ class Tuner:
         elif known or not (found.is_blank() and target.baked_current):
             self._current = found
 
-    def _problem(self, lanes: list[Lane], passed: Counter[str]) -> str | None:
+    def _problem(self, calls: int) -> str | None:
         if self.board.off:
             return self.board.off
         if self.target and self.adopter.problem:
@@ -306,34 +304,22 @@ class Tuner:
                 return f"{activity.capitalize()} failed: {fault}"
         if self._lost and (engine := self.adopter.engine):
             return f"The store has lost engine {engine.id}. It serves on until another is built."
-        blocked = passed.copy()
-        for lane in lanes:
-            if (recorder := self._recorders.get(lane)) and recorder.obstacle:
-                blocked[recorder.obstacle] += lane.calls
         if self._replaced:
             return "Not tuned: the handler replaced its module after initialize."
-        lasting = [i.watch.lasting for i in self.interceptors]
-        if lasting and all(lasting):
-            return f"Not tuned: {lasting[0]}."
-        if blocked.total() > (passed.total() + sum(lane.calls for lane in lanes)) / 2:
-            return f"Not tuned: {blocked.most_common(1)[0][0]}."
-        return None
+        reason = obstacle(self.interceptors, self._recorders.values(), calls)
+        return reason and f"Not tuned: {reason}."
 
     def _beat(self) -> None:
-        lanes, target = self.lanes, self.target
-        passed = sum((Counter(dict(i.passed)) for i in self.interceptors), Counter())
-        beat = self.heartbeat.but(
+        beat = counted(self.heartbeat, self.interceptors)
+        beat = beat.but(
             mode=self.settings.mode,
-            problem=self._problem(lanes, passed),
+            problem=self._problem(beat.calls),
             why=self._why,
             purges=self._purges or 0,
             rows=sum(recorder.traffic().rows() for recorder in self._recorders.values()),
-            calls=passed.total() + sum(lane.calls for lane in lanes),
-            engine_calls=sum(lane.engine_calls for lane in lanes),
-            fallbacks=dict(sum((Counter(dict(lane.fallbacks)) for lane in lanes), passed)),
             faults=dict(self.board.faults.counts),
         )
-        if target:
+        if target := self.target:
             beat = beat.but(
                 target=target.id,
                 hardware=target.hardware,
@@ -343,14 +329,8 @@ class Tuner:
                 shadow_figures=self._shadow.figures,
             )
         self.heartbeat = beat.but(seen=time.time())
-        written = self._written
-        urgent = any(getattr(beat, name) != getattr(written, name) for name in _URGENT)
-        changed = beat.but(seen=written.seen) != written
-        pause = self.model.store.pace.beat if changed else _BEAT_EVERY
         try:
-            if urgent or abs(self.heartbeat.seen - written.seen) >= pause:
-                self._written = self.heartbeat
-                self.model.beat(self.heartbeat)
+            self._pulse.write(self.heartbeat, self.model)
         finally:
             if self.on_beat:
                 self.on_beat(self.heartbeat)

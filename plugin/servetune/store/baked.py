@@ -11,6 +11,8 @@ from servetune.store.records import Ledger
 from servetune.store.target import TargetStore
 
 FOLDER = "servetune-baked"
+ADDED = (FOLDER, "venv", "__pycache__")
+"""What a served model's folder holds beside the user's own files. `venv` is TorchServe's."""
 
 
 def open_baked(model_dir: Path, target: str) -> TargetStore:

@@ -15,7 +15,7 @@ from servetune.store.blobs import Stored
 _MISSING = ("404", "NoSuchKey")
 _LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict", *_MISSING)
 _REMEMBERED = 64  # documents, so that reading an unchanged one moves no body
-_PROBE = ".probe"
+PROBE = ".probe"
 
 
 class S3Blobs:
@@ -111,8 +111,8 @@ class S3Blobs:
 
     def swap(self, key: str, expected: bytes | None, data: bytes) -> bool:
         if not self._conditional:
-            self.put(_PROBE, b"probe")
-            if any(self._put_if(_PROBE, tag, b"probe") for tag in (None, f'"{"0" * 32}"')):
+            self.put(PROBE, b"probe")
+            if any(self._put_if(PROBE, tag, b"probe") for tag in (None, f'"{"0" * 32}"')):
                 raise StoreError(
                     f"The server of {self._url} ignores conditional writes, so two builders could "
                     "overwrite each other. Upgrade it to one that honours If-Match on PUT."

@@ -39,10 +39,12 @@ def main() -> None:
         return
     work = model.work_folder(job.target)
 
-    def stop(reason: str) -> None:
+    def stop(reason: str, setting: str) -> None:
         advice = "Raise that setting, then run 'servetune rebuild'."
-        passing = "build_memory" in reason and not job.settings.build_memory  # what was free
-        journal.cut_short(f"The build was stopped: {reason}. {advice}", final=not passing)
+        passing = setting == "build_memory" and not job.settings.build_memory  # what was free
+        journal.cut_short(
+            f"The build was stopped: {reason} ({setting}). {advice}", final=not passing
+        )
 
     journal.stage("waiting for another model's builder")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") if job.device != "cpu" else None

@@ -6,16 +6,17 @@ import shutil
 import tarfile
 from pathlib import Path
 
+from servetune.store.baked import ADDED
+
 _PACKED = "model.tar"
-# TorchServe installs an archive's requirements in `venv`, which is used where it lies.
-_LEFT_OUT = ("venv", "__pycache__", "servetune-baked")
 
 
 def copy(source: Path, folder: Path) -> None:
+    """The archive's requirements are left out, and used where TorchServe installed them."""
     shutil.copytree(
         source,
         folder,
-        ignore=lambda at, _: _LEFT_OUT if Path(at) == source else (),
+        ignore=lambda at, _: ADDED if Path(at) == source else (),
         ignore_dangling_symlinks=True,
     )
 
@@ -24,7 +25,7 @@ def pack(source: Path, artifact: Path) -> None:
     artifact.mkdir(parents=True)
     with tarfile.open(artifact / _PACKED, "w", dereference=True) as tar:
         for path in sorted(source.iterdir()):
-            if path.name not in _LEFT_OUT and path.exists():
+            if path.name not in ADDED and path.exists():
                 tar.add(path, path.name)
 
 

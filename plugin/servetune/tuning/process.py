@@ -51,8 +51,11 @@ def end_group() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def enforce(seconds: float, memory: int, stop: Callable[[str], None]) -> None:
-    """Past either limit, call `stop` with the reason and end. A child over memory ends alone."""
+def enforce(seconds: float, memory: int, stop: Callable[[str, str], None]) -> None:
+    """Past either limit, call `stop` with what happened and the limit's setting, and end.
+
+    A child over memory ends alone.
+    """
     deadline = time.monotonic() + seconds
     signal.alarm(int(seconds) + 30)  # for native code that never lets the thread below run
 
@@ -67,11 +70,11 @@ def enforce(seconds: float, memory: int, stop: Callable[[str], None]) -> None:
                     for child in children:
                         child.kill()
                     if not children:
-                        reason = f"it needed more than {memory / 1e6:.0f} MB (build_memory)"
+                        reason = f"it needed more than {memory / 1e6:.0f} MB", "build_memory"
             if time.monotonic() > deadline:
-                reason = f"it took longer than {seconds:.0f} seconds (build_timeout)"
+                reason = f"it took longer than {seconds:.0f} seconds", "build_timeout"
         try:
-            stop(reason)
+            stop(*reason)
         finally:
             end_group()
 

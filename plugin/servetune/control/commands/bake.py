@@ -8,10 +8,11 @@ from typing import Annotated
 import typer
 
 from servetune.control import bake as baking
+from servetune.control.commands.operate import Model
 
 
 def bake(
-    model: Annotated[str, typer.Argument(help="NAME or NAME/VERSION.")],
+    model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="A .mar, .tar.gz or folder.")],
     archive: Annotated[
         Path | None, typer.Option(help="The archive that is served, if no worker runs here.")

@@ -7,9 +7,11 @@ from typing import Annotated
 
 import typer
 
+from servetune.control.commands.operate import Model
+
 
 def samples(
-    model: Annotated[str, typer.Argument(help="NAME or NAME/VERSION.")],
+    model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
     signature: Annotated[
         str | None, typer.Option(help="Which signature, by id; by default the busiest.")

@@ -16,8 +16,9 @@ from pathlib import Path
 from servetune.control.doctor.finding import Finding
 from servetune.control.endpoint.jar import frontend_jar
 from servetune.control.java import find_java, java_remedy
-from servetune.errors import ServeTuneError
+from servetune.errors import ServeTuneError, Unreachable
 from servetune.settings import Settings
+from servetune.store.s3 import PROBE
 from servetune.store.store import Store
 
 _TIMEOUT = 300
@@ -94,13 +95,12 @@ def check_bucket(store: Store) -> Finding:
     """Writes one small object, to see that writes are allowed and their conditions honoured."""
     try:
         models = store.models()
-        store.documents.blobs.swap(".probe", b"probe", b"probe")
+        store.documents.blobs.swap(PROBE, b"probe", b"probe")
     except ServeTuneError as error:
         found, _, remedy = str(error).partition(". ")
         return Finding("Store", "fault", found, remedy)
     except OSError as error:
-        remedy = "Check the bucket, the credentials and AWS_ENDPOINT_URL."
-        return Finding("Store", "fault", str(error), remedy)
+        return Finding("Store", "fault", str(error), Unreachable.REMEDY)
     return Finding("Store", "ok", f"{store.home}, {len(models)} model{'s' * (len(models) != 1)}")
 
 
