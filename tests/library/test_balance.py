@@ -1,4 +1,4 @@
-"""Balancing changes no answer but by rounding, and makes INT8 of uneven channels accurate."""
+"""Levelling channels changes no answer but by rounding, and makes INT8 of uneven ones accurate."""
 
 import numpy as np
 import onnxruntime
@@ -9,6 +9,7 @@ from torch import nn
 from servetune.backends.onnxruntime.convert import convert, saturates
 from servetune.tuning.calibration.balance import balance
 from servetune.tuning.calibration.scales import collect_ranges
+from servetune.tuning.calibration.smooth import smooth
 
 
 class Uneven(nn.Module):
@@ -55,5 +56,44 @@ def test_int8_is_far_more_accurate(uneven, tmp_path):
     balance(source, balanced, feeds, 64 if saturates() else 127, threads=1)
     for path in (source, balanced):
         convert(path, tmp_path / "int8.onnx", "int8", ranges=collect_ranges(path, feeds))
+        errors.append(error(source, tmp_path / "int8.onnx", feeds))
+    assert errors[1] < errors[0] / 4
+
+
+class UnevenLinear(nn.Module):
+    """A tensor with two readers and a shortcut, a weight used twice, a Gemm, a silent channel."""
+
+    def __init__(self):
+        super().__init__()
+        self.twice, self.other, self.last = nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 4)
+        self.sizes = nn.Buffer(torch.tensor([200.0, 0.0, *[1.0] * 14]))
+        for layer in (self.twice, self.other, self.last):
+            layer.weight.data[:, 0] /= 200
+
+    def forward(self, x):
+        x = x * self.sizes
+        x = x + self.twice(x) * self.other(x)
+        return self.last((x + self.twice(x)).mean(dim=1))
+
+
+@pytest.fixture(scope="module")
+def linear(tmp_path_factory):
+    torch.manual_seed(0)
+    folder, rows = tmp_path_factory.mktemp("linear"), torch.randn(32, 2, 5, 16)
+    source, feeds = folder / "float.onnx", [{"x": row.numpy()} for row in rows]
+    torch.onnx.export(UnevenLinear().eval(), (rows[0],), source, input_names=["x"], verbose=False)
+    smooth(source, folder / "smoothed.onnx", feeds, threads=1)
+    return source, folder / "smoothed.onnx", feeds
+
+
+def test_smoothing_changes_no_answer(linear):
+    assert error(*linear) < 1e-5
+
+
+def test_smoothed_dynamic_int8_is_far_more_accurate(linear, tmp_path):
+    source, smoothed, feeds = linear
+    errors = []
+    for path in (source, smoothed):
+        convert(path, tmp_path / "int8.onnx", "int8")
         errors.append(error(source, tmp_path / "int8.onnx", feeds))
     assert errors[1] < errors[0] / 4

@@ -225,4 +225,4 @@ def test_a_crashing_candidate_does_not_end_the_others(rig, monkeypatch):
         "servetune.tuning.pipeline.Workshop.recipes", lambda _: recipes("onnxruntime", None, [])[:2]
     )
     found = candidates(rig("Classifier").tune())
-    assert "SIGSEGV" in found["int8-dynamic"]["reason"] and found["fp32"]["published"]
+    assert "SIGSEGV" in found["int8-smoothed"]["reason"] and found["fp32"]["published"]

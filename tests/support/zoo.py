@@ -118,16 +118,15 @@ Found = namedtuple("Found", "logits boxes")
 
 
 class Detector(Classifier):
-    """The boxes hang on a small feature beside a huge one, which 8 bits cannot both hold."""
+    """The boxes hang on small differences between huge features, which 8 bits cannot hold."""
 
     def __init__(self):
         super().__init__()
-        self.locate = nn.Linear(17, 4)
-        self.locate.weight.data[:, 16] = 0
+        self.locate = nn.Linear(16, 4)
+        self.locate.weight.data -= self.locate.weight.data.mean(dim=1, keepdim=True)
 
     def forward(self, x):
-        boxes = self.locate(torch.cat([x, 1000 + x[:, :1]], dim=1))
-        return Found(super().forward(x), boxes)
+        return Found(super().forward(x), self.locate(1000 + x))
 
 
 class Nested(Classifier):

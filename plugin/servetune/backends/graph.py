@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -186,6 +186,19 @@ def weighted_nodes(model: ModelProto) -> list[NodeProto]:
         ):
             weighted.append(node)
     return weighted
+
+
+def insert_before_readers(model: ModelProto, nodes: Iterable[NodeProto]) -> None:
+    """Put each new node just before the first that reads its output."""
+    waiting = {node.output[0]: node for node in nodes}
+    places = [
+        (index, waiting.pop(name))
+        for index, reader in enumerate(model.graph.node)
+        for name in reader.input
+        if name in waiting
+    ]
+    for index, node in reversed(places):
+        model.graph.node.insert(index, node)
 
 
 def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:

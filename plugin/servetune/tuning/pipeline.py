@@ -71,21 +71,19 @@ class Pipeline:
         journal.stage("fitting profiles")
         self._workshop = Workshop(study, reach, job, journal.store, self._work)
 
-        missed = []
+        missed: dict[tuple[str, bool], tuple[float, Recipe]] = {}
         for recipe in self._workshop.recipes():
             passed = {report.precision for report in contest.reports if report.verdict == "pass"}
             if recipe.impossible:
                 contest.report(recipe.label, recipe.precision, "skipped", recipe.impossible)
             elif passed.isdisjoint(recipe.unless):
                 report, fast = self._try(recipe)
-                if (
-                    recipe.quantized
-                    and not recipe.by_modelopt
-                    and report.verdict == "refuse"
-                    and fast
-                ):
-                    missed.append((report.speedup or 0.0, recipe))
-        self._search(missed)
+                ours = recipe.quantized and not recipe.by_modelopt
+                if ours and report.verdict == "refuse" and fast:
+                    # The first of a kind has level channels, so fewer of its layers need sparing.
+                    kind = recipe.precision, recipe.calibrated
+                    missed.setdefault(kind, (report.speedup or 0.0, recipe))
+        self._search(list(missed.values()))
         if self._best and (fused := self._workshop.fused(self._best)):
             self._try(fused)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from servetune.backends import ONNXRUNTIME
 
@@ -21,7 +21,8 @@ class Recipe(NamedTuple):
     keep_float: tuple[str, ...] = ()
     by_modelopt: bool = False
     fused: bool = False
-    balanced: bool = False
+    levelled: Literal["balanced", "smoothed"] | None = None
+    """How channels of uneven size are levelled before they are quantized."""
 
     @property
     def quantized(self) -> bool:
@@ -43,8 +44,9 @@ def recipes(
         static = Recipe("int8-static", "int8", calibrated=True)
         plain = Recipe("fp32", "fp32")
         convolutional = 2 * sum(kind == "Conv" for kind in operators) > len(operators)
-        balanced = Recipe("int8-balanced", "int8", calibrated=True, balanced=True)
-        found = [dynamic, plain, static]
+        balanced = Recipe("int8-balanced", "int8", calibrated=True, levelled="balanced")
+        smoothed = Recipe("int8-smoothed", "int8", levelled="smoothed")
+        found = [smoothed, plain, dynamic, static]
         if convolutional:
             found = [plain, balanced, static._replace(unless=("int8",))]
         lacking = dict.fromkeys(("fp16", "bf16", "fp8"), "it needs an NVIDIA GPU")

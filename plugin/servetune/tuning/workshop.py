@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import zlib
@@ -17,6 +18,7 @@ from torch import Tensor
 from servetune.backends import ONNXRUNTIME, TENSORRT, graph
 from servetune.backends.graph import Feed
 from servetune.backends.onnxruntime.convert import saturates
+from servetune.backends.onnxruntime.narrow import narrow
 from servetune.backends.tensorrt.library import is_rtx
 from servetune.data import Data, digest
 from servetune.errors import ServeTuneError
@@ -30,6 +32,7 @@ from servetune.traffic.layout import BATCH, Box, Sizes
 from servetune.traffic.padding import Padding
 from servetune.tuning.calibration.balance import balance
 from servetune.tuning.calibration.scales import collect_ranges
+from servetune.tuning.calibration.smooth import smooth
 from servetune.tuning.reach import Reach
 from servetune.tuning.recipes import Recipe, recipes, with_float_layers
 from servetune.tuning.resize import tiled
@@ -74,7 +77,7 @@ class Workshop:
         self.envelope = export.envelope.but(boxes=tuple(map(self._valid, boxes)))
         self._feeds = self._calibration_feeds()
         self._scales: dict[str, Scales] = {}
-        self._ranked: list[str] | None = None
+        self._ranked: dict[str | None, list[str]] = {}
         self._numbers = itertools.count()
 
     def _shortened(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -138,25 +141,35 @@ class Workshop:
 
     def _source(self, recipe: Recipe) -> Path:
         """The float graph that a recipe starts from."""
-        if not recipe.balanced:
-            return self.reach.graph
-        path = self._work / "balanced.onnx"
-        if not path.exists():
-            levels = 64 if saturates() else 127
-            balance(self.reach.graph, path, self._feeds, levels, self._job.build_threads)
+        if recipe.levelled is None:
+            return self._float_graph
+        path, threads = self._work / f"{recipe.levelled}.onnx", self._job.build_threads
+        if path.exists():
+            return path
+        if recipe.levelled == "balanced":
+            balance(self._float_graph, path, self._feeds, 64 if saturates() else 127, threads)
+        else:
+            smooth(self._float_graph, path, self._feeds, threads)
         return path
 
+    @functools.cached_property
+    def _float_graph(self) -> Path:
+        path = self._work / "narrowed.onnx"
+        narrowed = self.backend == ONNXRUNTIME and narrow(self.reach.graph, path)
+        return path if narrowed else self.reach.graph
+
     def ranges(self, recipe: Recipe) -> dict[str, tuple[float, float]]:
-        """By default INT8 clips rare values. FP8 and balanced channels have room for them."""
+        """By default INT8 clips rare values. FP8 and level channels have room for them."""
         method: str = self._job.settings.calibration
         if method == "auto" or recipe.precision == "fp16":
-            method = "percentile" if recipe.precision == "int8" and not recipe.balanced else "max"
-        kind = f"{method}-balanced" if recipe.balanced else method
+            method = "percentile" if recipe.precision == "int8" and not recipe.levelled else "max"
+        kind = f"{method}-{recipe.levelled}" if recipe.levelled else method
         if kind not in self._scales:
             if not self._feeds:
                 raise ServeTuneError("no recorded row is set aside for calibration yet")
             data = [zlib.crc32(array.data) for feed in self._feeds for array in feed.values()]
-            key, documents = digest(self.reach.export.artifact.id, data), self._store.documents
+            key = digest(self.reach.export.artifact.id, self._float_graph.name, data)
+            documents = self._store.documents
             name = f"{self._store.prefix}/scales/{self._study.signature.id}-{kind}.json"
             scales = documents.read(name, Scales)
             if scales is None or scales.key != key:
@@ -176,8 +189,8 @@ class Workshop:
 
     def milder(self, recipe: Recipe, seconds: float) -> list[Recipe]:
         """Versions of a quantized recipe that spare its most sensitive layers."""
-        if self._ranked is None:
-            self._ranked = rank_nodes(
+        if recipe.levelled not in self._ranked:
+            self._ranked[recipe.levelled] = rank_nodes(
                 self._source(recipe),
                 self._feeds,
                 self.ranges(recipe),
@@ -187,7 +200,7 @@ class Workshop:
                 seconds=seconds,
                 work=self._work,
             )
-        return with_float_layers(recipe, self._ranked)
+        return with_float_layers(recipe, self._ranked[recipe.levelled])
 
     def make(self, recipe: Recipe, padding: Padding | None = None) -> tuple[Route, Path]:
         """A route with no cut, and the folder of its engine."""

@@ -20,7 +20,7 @@ from servetune.backends.weights import prune
 from servetune.tuning.calibration.scales import activations
 
 _SCALE_FREE = ("Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Relu")
-_STRENGTH = 0.35  # 1 would level the activations and leave all of the spread to the weights
+_STRENGTH = 0.35
 _FLOOR = 0.05  # of the median channel: one that was silent so far may not stay so
 _MOST_BATCHES = 64
 
@@ -82,11 +82,7 @@ def balance(source: Path, target: Path, feeds: Sequence[Feed], levels: int, thre
     for makers, readers in _families(model, convolutions):
         peak = np.max([reader.input_peak for reader in readers], axis=0)
         use = np.sqrt(np.mean([reader.use_of_inputs() for reader in readers], axis=0))
-        peak, use = (
-            np.maximum(v, max(_FLOOR * np.median(v), 1e-3 * v.max(), 1e-9)) for v in (peak, use)
-        )
-        factors = peak**_STRENGTH / use ** (1 - _STRENGTH)
-        factors = (factors / np.median(factors)).astype(np.float32)
+        factors = levelling_factors(peak, use, _STRENGTH)
         for maker in makers:
             maker.divide_outputs(factors)
         for reader in readers:
@@ -96,6 +92,18 @@ def balance(source: Path, target: Path, feeds: Sequence[Feed], levels: int, thre
         convolution.write(model)
     prune(model)
     graph.save_model(model, target)
+
+
+def levelling_factors(peak: np.ndarray, use: np.ndarray, strength: float) -> np.ndarray:
+    """What to divide each channel by, given its size and that of the weights that read it.
+
+    A `strength` of 1 levels the activations, and leaves all of the spread to the weights.
+    """
+    peak, use = (
+        np.maximum(v, max(_FLOOR * np.median(v), 1e-3 * v.max(), 1e-9)) for v in (peak, use)
+    )
+    factors = peak**strength / use ** (1 - strength)
+    return np.asarray(factors / np.median(factors), np.float32)
 
 
 def _measure(
