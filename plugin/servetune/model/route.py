@@ -74,14 +74,12 @@ class LoadedRoute:
 
     def warm(self) -> None:
         """Run every profile once, on values that the guards allow."""
-        envelope = self.route.envelope
         arguments = revive(self.route.signature.arguments, self.device)
         dtypes = [leaf[1] for _, leaf in leaves(arguments) if leaf[0] == TENSOR]
-        for sizes in {box.opt for box in envelope.boxes}:
-            parts = zip(envelope.layout.shapes(sizes), envelope.limits, dtypes, strict=True)
+        for example in self.route.envelope.examples():
             inputs = [
-                torch.full(shape, min(max(1, low), high), dtype=dtype, device=self.device)
-                for shape, (low, high), dtype in parts
+                torch.full(shape, value, dtype=dtype, device=self.device)
+                for (shape, value), dtype in zip(example, dtypes, strict=True)
             ]
             try:
                 self(inputs)

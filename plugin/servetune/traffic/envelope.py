@@ -21,6 +21,12 @@ class Envelope(Data):
     def profiles(self) -> list[Profile]:
         return [self.layout.profile(box) for box in self.boxes]
 
+    def examples(self) -> list[list[tuple[tuple[int, ...], float]]]:
+        """A call for each profile: every input's shape, and a value that the guards allow in it."""
+        values = [min(max(1, low), high) for low, high in self.limits]
+        calls = {self.layout.shapes(box.opt) for box in self.boxes}
+        return [list(zip(shapes, values, strict=True)) for shapes in calls]
+
     def admits(self, shapes: Shapes) -> bool:
         sizes = self.layout.sizes(shapes)
         if sizes is None:

@@ -57,27 +57,35 @@ def run_trial(trial: Trial) -> None:
         raise ServeTuneError(report.read_text() if report.exists() else "its process failed")
 
 
-def _make(trial: Trial) -> None:
-    route = trial.route
-    engine = trial.folder / ENGINE_FILE[route.backend]
-    if route.backend == ONNXRUNTIME:
-        from servetune.backends.onnxruntime.convert import convert
+def _make_for_cpu(trial: Trial, engine: Path) -> None:
+    import numpy as np
 
-        source = trial.source
-        if trial.fused:
-            from servetune.backends.onnxruntime.fusion import fuse_attention
+    from servetune.backends import graph
+    from servetune.backends.onnxruntime.convert import convert
+    from servetune.backends.onnxruntime.session import open_session
 
-            fuse_attention(trial.source, source := trial.converted)
-        convert(source, engine, route.precision, ranges=trial.ranges, keep_float=trial.keep_float)
-    else:
-        _build_plan(trial, engine)
+    route, source = trial.route, trial.source
+    if trial.fused:
+        from servetune.backends.onnxruntime.fusion import fuse_attention
 
+        fuse_attention(trial.source, source := trial.converted)
+    convert(source, engine, route.precision, ranges=trial.ranges, keep_float=trial.keep_float)
+    inputs = graph.inputs(graph.load_model(engine, weights=False))
+    session = open_session(engine, trial.threads)
+    for example in route.envelope.examples():
+        if route.envelope.admits(tuple(shape for shape, _ in example)):
+            pairs = zip(inputs, example, strict=True)
+            session.run(None, {spec.name: np.full(*filled, spec.dtype) for spec, filled in pairs})
+
+
+def _make_for_gpu(trial: Trial, engine: Path) -> None:
     import torch
 
     from servetune.model.route import LoadedRoute
 
+    _build_plan(trial, engine)
     loaded = LoadedRoute(
-        route, trial.folder, torch.device(trial.device), trial.threads, trial.memory
+        trial.route, trial.folder, torch.device(trial.device), trial.threads, trial.memory
     )
     loaded.warm()
     loaded.runner.save_cache(trial.folder)
@@ -149,8 +157,9 @@ def _build_alone(source: Path, plan: Path, profile: Profile, options: Any, devic
 def main() -> None:
     trial = Trial.model_validate_json(sys.stdin.buffer.read())
     settle(trial.parent)
+    make = _make_for_cpu if trial.route.backend == ONNXRUNTIME else _make_for_gpu
     try:
-        _make(trial)
+        make(trial, trial.folder / ENGINE_FILE[trial.route.backend])
     except Exception as error:  # noqa: BLE001 - one candidate's failure does not end the others
         traceback.print_exc()
         (trial.folder / "error.txt").write_text(one_line(error))

@@ -11,6 +11,7 @@ import numpy as np
 import onnxruntime
 import torch
 
+from servetune.backends.onnxruntime.session import open_session
 from servetune.backends.runner import CLOSED, Declined, Limits, Then
 from servetune.traffic.drift import NOT_FINITE, OUTSIDE_RANGE
 from servetune.traffic.layout import Shapes
@@ -22,14 +23,7 @@ class OnnxRuntimeRunner:
     """See `Runner`."""
 
     def __init__(self, model: Path, threads: int | None, limits: Limits | None) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads or torch.get_num_threads()
-        options.log_severity_level = 3
-        # A memory pattern is kept for every distinct shape, for ever.
-        options.enable_mem_pattern = False
-        # Between calls the cores belong to the handler and to the other workers.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        session = onnxruntime.InferenceSession(str(model), options, ["CPUExecutionProvider"])
+        session = open_session(model, threads or torch.get_num_threads())
         self._session: onnxruntime.InferenceSession | None = session
         self._limits = limits
         self.input_names: Sequence[str] = [value.name for value in session.get_inputs()]
