@@ -39,7 +39,9 @@ def test_cpu_int8_runs_integer_kernels_for_weighted_products_only(attention, out
     assert kernels["MatMulIntegerToFloat"] + kernels["DynamicQuantizeMatMul"] == 4
     assert kernels["DequantizeLinear"] == 0, "the residual stream is never rounded"
     assert ("QuantizeLinear" in kernels) == static
-    assert toys.error(attention, out, toys.text_feed(30)) < 0.01
+    # Where sums would saturate, the weights have 7 bits, and so steps of twice the size.
+    limit = 0.02 if onnxruntime.saturates() else 0.01
+    assert toys.error(attention, out, toys.text_feed(30)) < limit
 
 
 def test_cpu_int8_leaves_a_tied_embedding_in_float(tmp_path, out):
