@@ -28,7 +28,7 @@ class Load:
         self._server, self._original = server, original
         self.lengths, self.loudness = (30, 34), 1.0
         self.light: Callable[[], bool] = lambda: False
-        """While it is true, the clients send a fifth as much."""
+        """While it is true, the clients send a tenth as much."""
         self.sent = 0
         self.failures: list[str] = []
         self.evidence = Evidence()
@@ -54,7 +54,7 @@ class Load:
         draw = torch.Generator().manual_seed(seed)
         gap = _GAP
         while not self._stop.wait(gap - time.monotonic() % gap):  # together, so in one batch
-            gap = 5 * _GAP if self.light() else _GAP
+            gap = 10 * _GAP if self.light() else _GAP
             length = int(torch.randint(*self.lengths, (), generator=draw))
             level = torch.rand(2, 4, 1, generator=draw) * 4 - 2
             signal = self.loudness * (level + torch.rand(2, 4, length, generator=draw) - 0.5)

@@ -88,7 +88,7 @@ class Site:
             with contextlib.suppress(ServeTuneError, StopIteration):  # no worker has reported yet
                 if found := condition():
                     return found
-            time.sleep(0.2)
+            time.sleep(0.4)
         raise Broken(f"{what} did not happen in {seconds:g} s. Status: {self.described()}")
 
     def traffic(self, requests: int = 100) -> set[str]:

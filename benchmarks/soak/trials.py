@@ -96,7 +96,8 @@ def _builder_at(site: Site, stage: str) -> psutil.Process | None:
             builder.resume()
         if before and before.trigger == "operator" and not lease:
             return None
-        time.sleep(0.001)
+        slow = not lease or lease.stage.startswith(("loading", "building"))
+        time.sleep(0.02 if slow else 0.002)
     raise Broken(f"no builder reached the stage {stage}")
 
 
