@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Iterator
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -23,9 +23,10 @@ STEERED = "the module's attribute {} differs from its value after initialize"
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODAL = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase, nn.MultiheadAttention)
-_TORCHS_OWN = frozenset(vars(nn.Module()))
+# Torch's own attributes, and the mark that transformers leaves on every layer that it has loaded.
+_BOOKKEEPING = frozenset({*vars(nn.Module()), "_is_hf_initialized"})
 _version = attrgetter("_version")
-_training = attrgetter("training")
+_training = itemgetter("training")
 _watches: weakref.WeakSet[Watch] = weakref.WeakSet()
 
 
@@ -54,13 +55,13 @@ class Watch:
         self.lasting: str | None = None
         self._versioned = [tensor for tensor in weights(inner) if not tensor.is_inference()]
         self._versions = sum(map(_version, self._versioned))
-        self._modal = [part for part in self.parts.values() if _has_modes(part)]
+        self._modal = [vars(part) for part in self.parts.values() if _has_modes(part)]
         switches: list[tuple[Any, ...]] = [
             (f"{path}.{name}".lstrip("."), vars(part), name, copy.copy(value))
             for path, part in inner.named_modules()
             if not path or not type(part).__module__.startswith("torch.")
             for name, value in vars(part).items()
-            if _is_switch(value) and (name not in _TORCHS_OWN or (name == "training" and not path))
+            if _is_switch(value) and (name not in _BOOKKEEPING or (name == "training" and not path))
         ]
         self._paths, self._owners, self._names, self._values = (
             [switch[column] for switch in switches] for column in range(4)

@@ -16,7 +16,7 @@ from servetune.backends.runner import CLOSED, Declined, Limits, Then
 from servetune.traffic.drift import NOT_FINITE, OUTSIDE_RANGE
 from servetune.traffic.layout import Shapes
 
-_SMALL = 128  # up to this many values, Python's own min, max and sum beat NumPy's
+_SMALL = 128  # up to this many values, Python's own min and max beat NumPy's
 
 
 class OnnxRuntimeRunner:
@@ -70,6 +70,7 @@ def _within(array: np.ndarray, low: float, high: float) -> bool:
 
 
 def _finite(array: np.ndarray) -> bool:
-    if array.size <= _SMALL:
-        return math.isfinite(sum(array.ravel().tolist()))
+    # The sum of squares takes one call and no temporary array. It may overflow, though.
+    if array.dtype == np.float32 and math.isfinite(np.vdot(array, array)):
+        return True
     return bool(np.isfinite(array).all())
