@@ -1,11 +1,13 @@
 """Levelling channels changes no answer but by rounding, and makes INT8 of uneven ones accurate."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 from torch import nn
 
+from library import toys
 from servetune.backends.onnxruntime.convert import convert, saturates
 from servetune.tuning.calibration.balance import balance
 from servetune.tuning.calibration.scales import collect_ranges
@@ -97,3 +99,12 @@ def test_smoothed_dynamic_int8_is_far_more_accurate(linear, tmp_path):
         convert(path, tmp_path / "int8.onnx", "int8")
         errors.append(error(source, tmp_path / "int8.onnx", feeds))
     assert errors[1] < errors[0] / 4
+
+
+def test_a_weight_that_many_layers_share_is_not_copied(tmp_path):
+    source, smoothed, x = tmp_path / "float.onnx", tmp_path / "smoothed.onnx", toys.rows(8)
+    nodes = [toys.node("MatMul", f"x{n} w", f"x{n + 1}") for n in range(6)]
+    ends = ({f"x{n}": (toys.FLOAT, ["n", x.shape[1]])} for n in (0, 6))
+    toys.save(source, nodes, *ends, {"w": toys.weights(0, x.shape[1], x.shape[1])})
+    smooth(source, smoothed, [{"x0": x}], threads=1)
+    assert [weight.name for weight in onnx.load(smoothed).graph.initializer] == ["w"]

@@ -70,6 +70,19 @@ def activations(
     return _Probe(path, threads).run(names, feeds)
 
 
+def channel_peaks(
+    path: Path, names: list[str], feeds: Iterable[Feed], threads: int | None
+) -> Iterator[list[np.ndarray]]:
+    """The largest size in each channel (the last axis) of these FP32 tensors, batch by batch.
+
+    They are reduced in the graph, so that they are not all held at once. That takes opset 18.
+    """
+    probe = _Probe(path, threads)
+    rows = probe.add("Constant", value_ints=[0])
+    flat = [probe.add("Abs", probe.add("Flatten", name, axis=-1)) for name in names]
+    return probe.run([probe.add("ReduceMax", sizes, rows, keepdims=0) for sizes in flat], feeds)
+
+
 class _Probe:
     """A private copy of the graph, with extra outputs that look at its activations."""
 

@@ -7,7 +7,7 @@ by the same, so that activations and weights share the loss.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,10 +18,11 @@ from servetune.backends import graph
 from servetune.backends.graph import Feed
 from servetune.backends.weights import prune, quantizable_nodes
 from servetune.tuning.calibration.balance import levelling_factors
-from servetune.tuning.calibration.scales import activations
+from servetune.tuning.calibration.scales import channel_peaks
 
 _STRENGTH = 0.5
 _MOST_BATCHES = 64
+_MOST_COPIES = 2  # of a weight: each reader needs its own, and a loop may have hundreds
 
 
 def smooth(source: Path, target: Path, feeds: Sequence[Feed], threads: int) -> None:
@@ -29,11 +30,11 @@ def smooth(source: Path, target: Path, feeds: Sequence[Feed], threads: int) -> N
     model = graph.load_model(source)
     nodes = quantizable_nodes(model, None, ())
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
-    readers = defaultdict(list)
+    readers, uses = defaultdict(list), Counter(node.input[1] for node in nodes)
     for node in nodes:
         weight = stored[node.input[1]]
         is_matrix = weight.data_type == TensorProto.FLOAT and len(weight.dims) == 2
-        if is_matrix and not _flag(node, "transA"):
+        if is_matrix and uses[weight.name] <= _MOST_COPIES and not _flag(node, "transA"):
             readers[node.input[0]].append(node)
 
     divisions = []
@@ -69,9 +70,8 @@ def _peaks(
 ) -> dict[str, np.ndarray]:
     """The largest size in each channel of each tensor that holds data."""
     peaks: dict[str, np.ndarray] = {}
-    for values in activations(source, names, feeds, threads) if names else ():
-        for name, value in zip(names, values, strict=True):
-            peak = np.abs(value).reshape(-1, value.shape[-1]).max(axis=0, initial=0)
-            if peak.max() < graph.MASK_LEVEL:
+    for values in channel_peaks(source, names, feeds, threads) if names else ():
+        for name, peak in zip(names, values, strict=True):
+            if 0 <= peak.max() < graph.MASK_LEVEL:
                 peaks[name] = np.maximum(peak, peaks.get(name, peak))
     return peaks
