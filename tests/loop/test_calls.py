@@ -233,6 +233,7 @@ def test_case_9_int8_that_ruins_the_boxes_is_refused_and_the_search_spares_that_
     assert found["int8-dynamic"]["verdict"] == "refuse"
     assert "boxes" in found["int8-dynamic"]["reason"]
     assert "keep" in status["engine"]["label"]
+    assert next(label for label in found if "keep" in label).startswith("int8-smoothed")
     assert worker.check(tolerance=0.3) != "original"
     assert isinstance(worker.call(*worker.make_call()[0]), zoo.Found)
 

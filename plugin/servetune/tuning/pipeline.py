@@ -80,7 +80,7 @@ class Pipeline:
                 report, fast = self._try(recipe)
                 ours = recipe.quantized and not recipe.by_modelopt
                 if ours and report.verdict == "refuse" and fast:
-                    # The first of a kind has level channels, so fewer of its layers need sparing.
+                    # One search for each kind: its first recipe is its most accurate.
                     kind = recipe.precision, recipe.calibrated
                     missed.setdefault(kind, (report.speedup or 0.0, recipe))
         self._search(list(missed.values()))
@@ -154,10 +154,11 @@ class Pipeline:
         """Rescue a quantized candidate that was fast but wrong, by sparing some layers."""
         contest, seconds = self._contest, self._settings.search_time
         deadline = time.monotonic() + seconds
-        for speedup, recipe in sorted(missed, key=lambda pair: -pair[0]):
+        # With level channels the fewest layers need sparing, whichever was a shade faster.
+        for speedup, recipe in sorted(missed, key=lambda pair: (not pair[1].levelled, -pair[0])):
             rivals = [report.speedup or 0.0 for report in contest.reports if report.published]
             if time.monotonic() >= deadline or speedup < 1.1 * max(rivals, default=0.0):
-                return
+                continue
             self._journal.stage(f"finding the layers that {recipe.label} harms")
             try:
                 milder = self._workshop.milder(recipe, seconds / 10)
