@@ -16,6 +16,7 @@ from onnxruntime import quantization
 from servetune import CalibrationSet, Profile
 from servetune.backends import TENSORRT, open_runner
 from servetune.backends.graph import copy_model
+from servetune.backends.onnxruntime.convert import saturates
 from servetune.model.structure import to_numpy
 
 Inputs = dict[str, torch.Tensor]
@@ -56,6 +57,7 @@ def hand_quantized(source: Path, calls: Sequence[Inputs], convolutional: bool, w
     del model.graph.value_info[:]
     onnx.save(model, private)
     options = {"per_channel": True, "weight_type": quantization.QuantType.QInt8}
+    options["reduce_range"] = saturates()  # the guide's remedy on x86 without VNNI
     if convolutional:
         reader = CalibrationSet.from_feeds(map(_feed, calls[:128]))
         unsigned = quantization.QuantType.QUInt8
