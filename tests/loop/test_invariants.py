@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+from servetune.backends.onnxruntime.runner import OnnxRuntimeRunner
 from servetune.control import operations
 from servetune.errors import Conflict
 from servetune.model.route import LoadedRoute
@@ -76,6 +77,22 @@ def test_invariant_2_no_engine_serves_before_it_has_passed_and_won(rig, monkeypa
     status = worker.build()
     assert status["engine"] is None and "on new samples" in str(status["events"])
     assert worker.check() == "original"
+
+
+def test_an_engine_that_is_wrong_at_one_rare_size_is_refused(rig, monkeypatch):
+    """The fault: wrong classes at one length in a hundred calls, which every mean allows."""
+    run = OnnxRuntimeRunner.run
+
+    def faulty(runner, inputs, *rest):
+        found = run(runner, inputs, *rest)
+        return [-found[0]] if inputs[0].shape[1] == 33 else found
+
+    worker = rig("Text", gate={"max_accuracy_loss": 5}, min_samples=900)
+    worker.send(900)
+    worker.send(8, length=33)
+    monkeypatch.setattr(OnnxRuntimeRunner, "run", faulty)
+    status = worker.build()
+    assert status["engine"] is None and "at shape (1, 33)" in status["why"]
 
 
 def test_invariant_3_a_failed_build_or_an_unreadable_current_changes_nothing(tuned, monkeypatch):

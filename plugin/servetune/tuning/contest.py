@@ -137,7 +137,7 @@ class Contest:
             else self._gate.examine(loaded, exam, QUICK_ROWS)
         )
         if reach and verdict.outcome != "refuse":
-            fault = self._gate.check_corners(loaded, reach, exam.tolerance())
+            fault = self._gate.check_corners(loaded, reach, exam)
             verdict = Verdict("refuse", fault, verdict.figures) if fault else verdict
 
         reason, published = verdict.reason, False

@@ -17,7 +17,7 @@ from servetune.model.answers import load_metric, rows_first
 from servetune.model.route import LoadedRoute
 from servetune.settings import GateSettings
 from servetune.traffic.drift import NOT_FINITE
-from servetune.traffic.layout import Sizes
+from servetune.traffic.layout import Shapes, Sizes
 from servetune.traffic.rows import is_held_out
 from servetune.tuning.reach import Reach
 from servetune.tuning.study import Study
@@ -27,6 +27,8 @@ QUICK_ROWS = 256
 _MOST_ROWS = 2 * DECISIVE_ROWS
 _LOOK_EVERY = 64
 _CORNER_ROWS = 3
+_SUSPECTS = 3
+_MOST_SHAPES = 128
 _ROUNDING = 1e-3  # spreads
 
 
@@ -36,6 +38,19 @@ class Exam:
 
     evidence: Evidence = field(default_factory=Evidence)
     judged: set[int] = field(default_factory=set)
+    worst: list[tuple[float, Shapes]] = field(default_factory=list)
+    """Each call that had a row further from the original than any before, and how far."""
+
+    def note(self, shapes: Shapes) -> None:
+        """After a call's rows have been added."""
+        distance = max((tally.worst for tally in self._distances()), default=0.0)
+        if not self.worst or distance > self.worst[-1][0]:
+            self.worst.append((distance, shapes))
+
+    def suspects(self) -> list[Shapes]:
+        """A kernel may be wrong at one size only, and a mean over all rows would hide that."""
+        tolerance = self.tolerance()
+        return [shapes for distance, shapes in self.worst[-_SUSPECTS:] if distance > tolerance]
 
     def _distances(self) -> list[Tally]:
         tallies = self.evidence.tallies.values()
@@ -59,17 +74,19 @@ class Gate:
     def examine(self, route: LoadedRoute, exam: Exam, enough: int = _MOST_ROWS) -> Verdict:
         """Add held-out rows that the exam has not seen, until it is refused or they run out.
 
-        A pass ends it too: at once if the answers are exact, else from `enough` rows on, or
-        sooner where the original would have to be run.
+        After a pass, only shapes that it has not seen are added: at once if the answers are
+        exact, else from `enough` rows on, or sooner where the original would have to be run.
         """
         study, evidence = self._study, exam.evidence
         verdict, looked = judge(evidence, self._settings), evidence.rows
+        seen: set[Shapes] = set()
         for call in sorted(study.calls, key=lambda call: not call.outputs):
             settled = evidence.rows >= (enough if call.outputs else min(enough, 2 * QUICK_ROWS))
             if verdict.outcome == "refuse":
                 break
-            if verdict.outcome == "pass" and (settled or exam.exact()):
-                break
+            known = call.shapes in seen or len(seen) >= _MOST_SHAPES
+            if verdict.outcome == "pass" and (settled or exam.exact()) and known:
+                continue
             if evidence.rows >= _MOST_ROWS or (enough <= QUICK_ROWS and settled):
                 break
             fresh = {key: row for row, key in enumerate(call.hashes) if is_held_out(key)}
@@ -88,6 +105,8 @@ class Gate:
                 candidate = rows_first(found, study.outputs.batched)
                 evidence.add(study.outputs.rules, original, candidate, rows, self._metric)
                 exam.judged.update(fresh)
+                exam.note(call.shapes)
+                seen.add(call.shapes)
             if evidence.rows - looked >= _LOOK_EVERY or evidence.fault:
                 verdict, looked = judge(evidence, self._settings), evidence.rows
         return judge(evidence, self._settings)
@@ -109,11 +128,12 @@ class Gate:
                         break
             yield corner, self._corners[corner]
 
-    def check_corners(self, route: LoadedRoute, reach: Reach, tolerance: float) -> str | None:
-        """What is wrong at the smallest, usual or largest shape of any profile."""
-        outputs, envelope = self._study.outputs, route.route.envelope
+    def check_corners(self, route: LoadedRoute, reach: Reach, exam: Exam) -> str | None:
+        """What is wrong at the least, usual or largest shape of a profile, or a suspect one."""
+        outputs, envelope, tolerance = self._study.outputs, route.route.envelope, exam.tolerance()
         corners = {reach.nearest(sizes, box.opt) for box in envelope.boxes for sizes in box}
         corners.update(route.route.padding.buckets if route.route.padding else ())
+        corners.update(envelope.layout.points(dict.fromkeys(exam.suspects(), 1)))
         for corner, calls in self.corners(reach, sorted(corners)):
             found = []
             for inputs, original in calls:
