@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import sympy
 import torch
@@ -116,7 +118,10 @@ def _export_program(
     flat.training = False
     varying = _varying(layout)
     dynamic = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in varying.values())
-    program = torch.export.export(flat, inputs, dynamic_shapes=(dynamic,), strict=False)
+    # To size a pooling layer's output, torch 2.11 asks for a remainder that changes nothing, and
+    # so would tie the export to even, or to odd, sizes.
+    with patch("torch._meta_registrations.div_rtn", operator.floordiv, create=True):
+        program = torch.export.export(flat, inputs, dynamic_shapes=(dynamic,), strict=False)
     if flat.draws and _uses_random_numbers(program):
         raise Untunable(RANDOM)
     exported = _assumptions(program, list(varying.values()))
