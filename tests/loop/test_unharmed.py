@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from servetune.model.watch import Watch
+from servetune.model.watch import HOOKED, Watch
 from servetune.serving.tuner import Deployment, Tuner
 
 
@@ -94,6 +94,20 @@ def test_a_switch_that_is_set_for_one_call_sends_that_call_to_the_original(name,
         assert f"attribute 0.{name} differs" in watch.check()
     setattr(inner, name, before)
     assert watch.check() is watch.inspect() is None
+
+
+@pytest.mark.parametrize("length", [12, 300])
+def test_a_check_that_waits_for_the_engine_still_decides_who_answers(tuned, length):
+    """As on a GPU. The engine declines the longer call before the check is reached."""
+    worker = tuned()
+    (interceptor,), (lane,) = worker.tuner.interceptors, worker.tuner.lanes
+    interceptor._checks_late = True
+    hooks = [m.mix.register_forward_hook(lambda *io: -io[2]) for m in (worker.model, worker.plain)]
+    assert worker.check(length=length) == worker.check(length=length) == "original"
+    assert not lane.pending and lane.fallbacks[HOOKED] == interceptor.passed[HOOKED] == 1
+    for hook in hooks:
+        hook.remove()
+    assert worker.check() != "original"
 
 
 def test_oversized_calls_are_said_and_do_not_end_recording(rig):

@@ -57,6 +57,9 @@ class Interceptor:
         functools.update_wrapper(self, self._forward, updated=())
         self.path, self.module, self.watch = path, module, Watch(module)
         self._device, self._device_type, self._board = device, device.type, board
+        self._checks_late = device.type == "cuda"
+        """Whether the module is checked while the engine runs, when that costs no time."""
+        self._changed: str | None = None
         self._parameters = list(module.parameters())
         self._random = Random().random  # the handler's own random numbers stay as they were
         self.lanes: dict[object, Lane] = {}
@@ -104,7 +107,9 @@ class Interceptor:
         board = self._board
         if board.bypass or torch._C._get_tracing_state():
             return None
-        lane: Lane | str | None = board.off or self.watch.check()
+        lane: Lane | str | None = board.off
+        if lane is None and (self._changed or not self._checks_late):
+            lane = self._check()
         if lane is None:
             kind = self._device_type
             autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
@@ -116,6 +121,10 @@ class Interceptor:
             self.passed[lane] += 1
             return None
         return lane
+
+    def _check(self) -> str | None:
+        reason = self._changed = self.watch.check()
+        return reason
 
     def _open(self, arguments: structure.Node, autocast: torch.dtype | None) -> Lane | str:
         leaves = [leaf for _, leaf in structure.leaves(arguments)]
@@ -171,6 +180,9 @@ class Interceptor:
                 if announce := self._board.announce:
                     announce(live.engine)
                 return result
+        if self._checks_late and (changed := self._check()):
+            lane.fallbacks[changed] += 1
+            return _Miss(lane, changed, [], draw)  # its answer would mislead the builder
         lane.fallbacks[reason] += 1
         if (wanted or not lane.probes) and lane.room > 0 and lane.room_bytes > 0:
             return _Miss(lane, reason, copies(tensors), draw)
@@ -185,6 +197,8 @@ class Interceptor:
         outputs: list[Tensor],
     ) -> tuple[Any, Capture | None, Capture | None]:
         """The result, a sample and a shadow. On a GPU this is done while the engine runs."""
+        if self._checks_late and (changed := self._check()):
+            raise Declined(changed)
         sample = shadow = None
         if draw is not None and lane.room > 0 and lane.room_bytes > 0:
             sample = capture(copies(inputs), [], None, draw)
