@@ -31,6 +31,7 @@ from servetune.control.status import model_status
 from servetune.model.answers import answer, rows_first
 
 _EXACT_SHAPES = 5
+_BY_HAND = "hand-built TensorRT"
 
 
 class Bench(Worker):
@@ -65,7 +66,7 @@ class Bench(Worker):
             by_size = sorted(self.timed, key=lambda call: next(iter(call.values())).numel())
             spaced = by_size[len(by_size) // (2 * _EXACT_SHAPES) :: len(by_size) // _EXACT_SHAPES]
             exact = [*{next(iter(c.values())).shape: c for c in spaced[:_EXACT_SHAPES]}.values()]
-            found["hand-built TensorRT"], replays = peers.tensorrt_peers(
+            found[_BY_HAND], replays = peers.tensorrt_peers(
                 graph, self.calls, self.timed, exact, self.folder
             )
             self.limits = list(zip(exact, replays, strict=True))
@@ -106,16 +107,15 @@ class Bench(Worker):
         The contenders take turns, each with all the calls, after one that warms the caches.
         """
         times = np.empty((rounds + 1, len(runs), len(runs[0])))
+        finish = torch.cuda.current_stream().synchronize if self.on_gpu else lambda: None
         for turn, place, index in np.ndindex(rounds + 1, len(runs[0]), len(runs)):
             which = (place + turn) % times.shape[2]
             if index == 0:
                 runs[-1][which]()
-                if self.on_gpu:
-                    torch.cuda.current_stream().synchronize()
+                finish()
             started = time.perf_counter()
             runs[index][which]()
-            if self.on_gpu:
-                torch.cuda.current_stream().synchronize()
+            finish()
             times[turn, index, which] = 1e3 * (time.perf_counter() - started)
         return times[1:]
 
@@ -134,13 +134,15 @@ class Bench(Worker):
                 **self.accuracy(name),
             }
         if self.limits:
-            runs = [[partial(self.contenders[OURS], call), replay] for call, replay in self.limits]
-            ours, limit = np.median(self.interleave(runs, 30), axis=0).T
+            rivals = self.contenders[OURS], self.contenders[_BY_HAND]
+            runs = [[*(partial(r, call) for r in rivals), replay] for call, replay in self.limits]
+            ours, by_hand, limit = np.median(self.interleave(runs, 30), axis=0).T
             shapes = [str(tuple(next(iter(call.values())).shape)) for call, _ in self.limits]
             result["limit"] = dict(
                 zip(shapes, zip(ours.tolist(), limit.tolist(), strict=True), strict=True)
             )
             result["over_limit"] = math.exp(np.log(ours / limit).mean())
+            result["by_hand_over_limit"] = math.exp(np.log(by_hand / limit).mean())
         result["candidates"] = [c for build in self.status["builds"] for c in build["candidates"]]
         return result
 
@@ -158,6 +160,7 @@ def show(name: str, result: dict[str, Any]) -> None:
         )
     if "limit" in result:
         print(f"{result['over_limit']:.2f} times the limit; (ours, limit) in ms: {result['limit']}")
+        print(f"{_BY_HAND}: {result['by_hand_over_limit']:.2f} times the limit")
 
 
 def arguments() -> argparse.ArgumentParser:

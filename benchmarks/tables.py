@@ -36,14 +36,15 @@ def _peer(found: Result) -> str:
 
 def _modules(results: Sequence[Result]) -> None:
     peers = [name for name in results[0]["contenders"] if name != OURS]
-    limited = "limit" in results[0]
+    titles = {"over_limit": "Ours over the limit", "by_hand_over_limit": "Hand-built over it"}
+    limits = {key: title for key, title in titles.items() if key in results[0]}
     rows = [
         [r["workload"], f"`{r['engine']}`", f"{r['contenders'][OURS]['ms']:.3g}"]
         + [_peer(r["contenders"][name]) for name in peers]
-        + ([f"{r['over_limit']:.2f}"] if limited else [])
+        + [f"{r[key]:.2f}" for key in limits]
         for r in results
     ]
-    _table(["Workload", "Engine", "ms", *peers, *["Ours over the limit"] * limited], rows)
+    _table(["Workload", "Engine", "ms", *peers, *limits.values()], rows)
 
 
 def _requests(results: Sequence[Result]) -> None:

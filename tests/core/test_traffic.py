@@ -1,5 +1,6 @@
 """Layouts, profiles, padded shapes, the reservoir, rows and drift."""
 
+import itertools
 import math
 import random
 from collections import Counter
@@ -15,7 +16,8 @@ from servetune.traffic.conditions import holds
 from servetune.traffic.counts import ShapeCounts, class_shares, expected_mix
 from servetune.traffic.drift import OUTSIDE_PROFILES, OUTSIDE_RANGE, Window, drift
 from servetune.traffic.fitting import choose_buckets
-from servetune.traffic.layout import Box, find_layout
+from servetune.traffic.layout import Box, Layout, find_layout
+from servetune.traffic.padding import Padding
 from servetune.traffic.reservoir import Entry
 from servetune.traffic.rows import find_mask, is_held_out, row_hashes
 
@@ -88,6 +90,27 @@ def test_buckets_follow_the_cost_not_the_count():
     counted = {(1, 16): 90, (1, 400): 10}
     options = {"padded_cost": math.prod, "plain_cost": lambda s: 2 * math.prod(s), "limit": 1}
     assert choose_buckets(counted, Box((1, 1), (1, 1), (1, 512)), [1, 8], **options) == [(1, 400)]
+
+
+LAYOUT = Layout(inputs={"ids": ("batch", "axis1")})
+small = st.tuples(st.integers(1, 3), st.integers(1, 3))
+
+
+@given(small, small, st.lists(small, max_size=4), st.sets(st.sampled_from(LAYOUT.axes)))
+def test_buckets_that_cover_a_box_leave_no_call_without_one(a, b, buckets, axes):
+    box = Box(tuple(map(min, a, b)), a, tuple(map(max, a, b)))
+    padding = Padding(layout=LAYOUT, axes=tuple(axes), buckets=(*buckets, box.max), outputs=())
+    calls = itertools.product(*(range(i, j + 1) for i, j in zip(box.min, box.max, strict=True)))
+    assert not padding.covers(box) or all(padding.bucket((call,)) for call in calls)
+    assert padding.but(axes=LAYOUT.axes).covers(box) and not padding.but(buckets=()).covers(box)
+
+
+def test_the_most_frequent_of_many_sizes_that_cannot_be_padded_is_chosen():
+    counted = dict.fromkeys(itertools.product([1], range(100, 160), range(100, 160)), 1)
+    options = {"padded_cost": lambda _: 1, "plain_cost": lambda _: 2, "limit": 1}
+    wide = Box((1, 1, 1), (1, 1, 1), (8, 320, 320))
+    for usual in [(1, 101, 158), (1, 133, 107)]:
+        assert choose_buckets(counted | {usual: 900}, wide, [1, None, None], **options) == [usual]
 
 
 entries = st.lists(

@@ -1,5 +1,6 @@
 """The loop and the runner on real TensorRT engines. Each test needs a GPU."""
 
+import contextlib
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,8 @@ import pytest
 import torch
 
 from servetune.backends.tensorrt import runner as tensorrt_runner
+from servetune.backends.tensorrt.library import is_rtx
+from servetune.control import operations
 from servetune.traffic.drift import NOT_FINITE
 from support.rig import Rig, candidates
 
@@ -15,20 +18,28 @@ pytestmark = pytest.mark.gpu
 HALF = 0.03
 
 
-@pytest.fixture(scope="module")
-def bert(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bert")
-    worker = Rig(
-        folder / "worker0", "Bert", home=folder / "home", device="cuda", precisions=["fp16"]
-    )
-    worker.tune(400)
+RANGES, FIXED = (pytest.param(k, marks=pytest.mark.xdist_group(k)) for k in ("ranges", "fixed"))
+
+
+@pytest.fixture(scope="module", params=[RANGES, FIXED])
+def bert(tmp_path_factory, request):
+    """With one profile that is a range, as `tensorrt` first builds it, and with fixed shapes."""
+    folder, ranges = tmp_path_factory.mktemp("bert"), request.param == "ranges"
+    settings = {"device": "cuda", "precisions": ["fp16"], "max_profiles": 1}
+    worker = Rig(folder / "worker0", "Bert", home=folder / "home", **settings)
+    with pytest.MonkeyPatch.context() as patch:
+        if ranges:
+            patch.setattr("servetune.tuning.workshop.is_rtx", lambda: False)
+        worker.tune(400)
+    engines = {engine.routes[0].label: engine.id for engine in worker.store.current().engines}
+    assert {report["verdict"] for report in candidates(worker.status()).values()} == {"pass"}
+    if ranges:
+        worker.order(operations.pin, engines["fp16"])
     yield worker
     worker.close()
 
 
 def test_every_shape_is_answered_rightly_padded_or_not(bert):
-    found = candidates(bert.status())
-    assert found["fp16"]["verdict"] == found["fp16+pad"]["verdict"] == "pass"
     for batch, length in [(1, 32), (1, 9), (1, 31), (1, 8), (1, 48), (5, 20), (8, 3), (1, 1)]:
         assert bert.check(batch=batch, length=length, tolerance=HALF) != "original"
     assert bert.check(batch=9) == "original"
@@ -71,10 +82,31 @@ def test_work_is_ordered_after_the_callers_stream_from_any_thread(bert):
     assert bert.tuner.lanes[0].engine_calls == before + 6
 
 
+def test_invariant_4_tensorrt_rtx_runs_only_shapes_that_it_has_compiled(rig):
+    if not is_rtx():
+        pytest.skip("tensorrt compiles nothing while it runs")
+    worker = rig("LengthMatters", device="cuda", precisions=["fp16"])
+    worker.tune(400, length=20)
+    assert "model.plan.weights" in worker.tuner.lanes[0].live.loaded.route.artifact.files
+    assert worker.check(length=20, tolerance=HALF) != "original"
+    assert worker.check(length=21) == "original"
+
+
+def test_a_change_to_the_module_is_seen_while_the_engine_runs(bert):
+    def negate(_, __, output):
+        return -output
+
+    with contextlib.ExitStack() as hooks:
+        for module in (bert.model, bert.plain):
+            hooks.enter_context(list(module.modules())[-1].register_forward_hook(negate))
+        assert bert.check() == "original"
+    assert bert.check(tolerance=HALF) != "original"
+
+
 def test_frequent_shapes_earn_graphs_up_to_the_bound(bert, monkeypatch):
     runner = bert.tuner.lanes[0].live.loaded.runner
-    bound = len(runner._graphs) + 2
-    monkeypatch.setattr(tensorrt_runner, "MAX_GRAPHS", bound)
+    monkeypatch.setattr(tensorrt_runner, "MAX_GRAPHS", len(runner._graphs) + 2)
+    bound = len(runner._graphs) + (2 if runner._contexts else 0)
     for length in (41, 42, 43, 44):
         for _ in range(10):
             assert bert.check(batch=2, length=length, tolerance=HALF) != "original"
@@ -123,7 +155,7 @@ def test_case_7_a_permuted_image(rig):
     worker.tune(400)
     (pixels,), _ = worker.make_call()
     permuted = pixels.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
-    for _ in range(10):  # first enqueued, then from a graph
+    for _ in range(10):  # with `tensorrt`, first enqueued and then from a graph
         assert worker.check(((permuted,), {}), tolerance=HALF) != "original"
         worker.tuner.follow()
     pixels[0, 0, 0, 0] = float("nan")

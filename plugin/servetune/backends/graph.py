@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from onnx.external_data_helper import load_external_data_for_model, uses_externa
 from servetune.errors import ServeTuneError, one_line
 
 Feed = dict[str, np.ndarray]
+Dims = dict[str, list[int | str]]
 Ranges = Mapping[str, tuple[float, float]]
 
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
@@ -199,6 +201,31 @@ def insert_before_readers(model: ModelProto, nodes: Iterable[NodeProto]) -> None
     ]
     for index, node in reversed(places):
         model.graph.node.insert(index, node)
+
+
+def readers(model: ModelProto) -> defaultdict[str, list[NodeProto]]:
+    """The nodes that read each tensor. An empty node stands for the graph's caller."""
+    found = defaultdict(list, {value.name: [NodeProto()] for value in model.graph.output})
+    for node in model.graph.node:
+        for name in node.input:
+            found[name].append(node)
+    return found
+
+
+def shapes(model: ModelProto) -> Dims:
+    """What the graph says of its tensors' shapes. An axis is 0 if nothing is known of it."""
+    main = model.graph
+    found: Dims = {
+        value.name: [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim]
+        for value in (*main.input, *main.value_info)
+        if value.type.tensor_type.HasField("shape")
+    }
+    return found | {tensor.name: list(tensor.dims) for tensor in main.initializer}
+
+
+def integer(node: NodeProto, attribute: str, default: int = 0) -> int:
+    """The value of an integer attribute."""
+    return next((found.i for found in node.attribute if found.name == attribute), default)
 
 
 def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:

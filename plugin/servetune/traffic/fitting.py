@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -20,6 +20,7 @@ _WORTH_A_PROFILE = 0.1  # mean octaves from opt that one more profile must save
 _SMALLEST_SHARE = 0.03  # of the calls, for a profile of their own
 _WIDE_BATCH = 8
 _GRID_LIMIT = 1500  # padded shapes that are compared
+_GRID_KINDS = 64
 
 
 def fit_profiles(
@@ -149,7 +150,7 @@ def choose_buckets(
     if not points:
         return []
     calls, weights = np.array(list(points), dtype=np.int64), np.array(list(points.values()))
-    grid = _grid(calls, wide, steps)
+    grid = _grid(points, wide, steps)
     shapes = np.array(grid, dtype=np.int64)[:, None, :]
     exact = np.array([step is None for step in steps], dtype=bool)
     holds = np.where(exact, shapes == calls, shapes >= calls).all(axis=2)
@@ -175,12 +176,19 @@ def choose_buckets(
     return sorted({grid[index] for index in chosen}, key=padded_cost)
 
 
-def _grid(calls: np.ndarray, wide: Box, steps: Sequence[int | None]) -> list[Sizes]:
-    per_axis = max(2, int(_GRID_LIMIT ** (1 / max(1, len(steps)))))
+def _grid(points: Points, wide: Box, steps: Sequence[int | None]) -> list[Sizes]:
+    """The most frequent sizes of the axes that cannot be padded, each with many of the others."""
+    kinds: defaultdict[Sizes, float] = defaultdict(float)
+    for sizes, weight in points.items():
+        kinds[tuple(0 if step else size for size, step in zip(sizes, steps, strict=True))] += weight
+    frequent = sorted(kinds, key=lambda kind: -kinds[kind])[:_GRID_KINDS]
+    per_axis = max(2, int((_GRID_LIMIT / len(frequent)) ** (1 / max(1, sum(map(bool, steps))))))
     choices = []
-    for column, step, high in zip(calls.T, steps, wide.max, strict=True):
-        values = sorted({min(high, -(-int(size) // (step or 1)) * (step or 1)) for size in column})
-        if len(set(column)) == 1:
-            values = [int(column[0])]
+    for column, step, high in zip(zip(*points, strict=True), steps, wide.max, strict=True):
+        values = sorted(set(column) if step else {0})
+        if step and len(values) > 1:
+            values = sorted({min(high, -(-size // step) * step) for size in values})
         choices.append(values[:: -(len(values) // (per_axis + 1) + 1)])
-    return list(itertools.product(*choices))
+    return [
+        tuple(map(max, kind, rest)) for kind in frequent for rest in itertools.product(*choices)
+    ]

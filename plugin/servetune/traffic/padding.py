@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from servetune.data import Data
-from servetune.traffic.layout import Dims, Layout, Shapes, Sizes
+from servetune.traffic.layout import Box, Dims, Layout, Shapes, Sizes
 
 
 class Padding(Data):
@@ -32,6 +32,13 @@ class Padding(Data):
             ):
                 return self.layout.shapes(bucket)
         return None
+
+    def covers(self, box: Box) -> bool:
+        """Whether every call inside `box` has a bucket."""
+        return box.max in self.buckets and all(
+            low == high or axis in self.axes
+            for axis, low, high in zip(self.layout.axes, box.min, box.max, strict=True)
+        )
 
     def windows(self, shapes: Shapes) -> Sequence[tuple[slice, ...]]:
         """For each output, the part that belongs to a call of these shapes."""

@@ -1,77 +1,160 @@
-"""Choosing the shapes to pad up to, from timings of an engine that does not pad."""
+"""Choosing the fixed shapes that calls are padded up to."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
+from torch import Tensor
 
 from servetune.model.route import LoadedRoute
+from servetune.traffic.envelope import Envelope
 from servetune.traffic.fitting import Points, choose_buckets
 from servetune.traffic.layout import BATCH, Sizes
 from servetune.traffic.padding import Padding
-from servetune.tuning.race import draw_calls, stopwatch
+from servetune.tuning.race import Contender, draw_calls, stopwatch
+from servetune.tuning.reach import Reach
 from servetune.tuning.study import Study
 
-_MOST_BUCKETS = 12
+MOST_PLANS = 24
+
+_FIRST_PLANS = 3
+_MOST_PROFILES = 12  # of one plan, for each of which TensorRT times its kernels anew
 _LENGTH_STEP = 8
 _TIMINGS = 9
+_WORTH_MORE = 0.97  # of the time that the first shapes take
+
+Cost = Callable[[Sizes], float]
 
 
-def with_buckets(
-    padding: Padding, study: Study, loaded: LoadedRoute, points: Points, memory: int, each: int
-) -> Padding | None:
-    """None if no fixed shape would save time. A shape takes `each` bytes besides its buffers."""
-    envelope = loaded.route.envelope
-    layout = envelope.layout
+class Buckets:
+    """`padding` says which axes may be padded, and `points` how often each size is seen."""
 
-    def elements(sizes: Sizes) -> int:
-        return max(map(math.prod, layout.shapes(sizes)))
+    def __init__(
+        self, padding: Padding, points: Points, envelope: Envelope, study: Study, reach: Reach
+    ) -> None:
+        self._padding, self._points, self._envelope = padding, points, envelope
+        self._study, self._reach, self._wide = study, reach, envelope.boxes[-1]
+        self._steps = [
+            None if axis not in padding.axes else 1 if axis == BATCH else _LENGTH_STEP
+            for axis in padding.layout.axes
+        ]
 
-    calls = [c for c in draw_calls(study, 40) if envelope.admits(tuple(t.shape for t in c))]
-    probes = {
-        max(t.numel() for t in call): call
-        for call in calls[:1] + calls[len(calls) // 2 :][:1] + calls[-1:]
-    }
-    if not probes:
-        return None
-    plain, replayed, scratch = [], [], []
-    for call in probes.values():
-        plain.append(min(stopwatch(loaded, call) for _ in range(_TIMINGS)))
+    def first(self, room: int) -> Padding:
+        """A few, but at most `room`, for an engine that is soon built. Nothing is timed on one."""
+        chosen = self._covering(min(_FIRST_PLANS, max(1, room)))
+        largest = self._wide.max
+        if (
+            len(chosen) < room
+            and self._with([largest]).covers(self._wide)
+            and self._is_cheap(largest)
+        ):
+            chosen.append(largest)
+        return self._with(chosen or [self._wide.opt])
+
+    def best_share(self) -> float:
+        """The share of the calls that as many shapes as may be built would hold."""
+        return self._mean(self._with(self._covering(MOST_PLANS)), lambda _: 1, lambda _: 0)
+
+    def by_cost(self, loaded: LoadedRoute, memory: int, each: int) -> Padding | None:
+        """From timings of a first engine. None if no other shapes would save time.
+
+        They may take `memory` bytes, and each takes `each` besides its buffers.
+        """
+        first = loaded.route.padding
+        probes = self._probes(first)
+        if not probes:
+            return None
+        plain = _times(self._study.original.as_served if first else loaded, probes)
         while loaded.runner.maintain():
             pass
-        replayed.append(min(stopwatch(loaded, call) for _ in range(_TIMINGS)))
-        scratch.append(each + loaded.runner.memory_for(tuple(t.shape for t in call)))
+        sizes = [max(tensor.numel() for tensor in call) for call in probes]
+        held = [each + loaded.runner.memory_for(tuple(t.shape for t in call)) for call in probes]
+        padded, unpadded, needs = (
+            self._curve(sizes, values) for values in (_times(loaded, probes), plain, held)
+        )
+        spare = [self._wide.max] if first and first.covers(self._wide) else []
 
-    def curve(values: Sequence[float]) -> Callable[[Sizes], float]:
-        line = _interpolation(list(probes), values)
-        return lambda sizes: line(elements(sizes))
+        def otherwise(sizes: Sizes) -> float:
+            # Kernels for a wide profile are slower than those for a fixed shape.
+            return min([max(unpadded(sizes), 1.25 * padded(sizes)), *map(padded, spare)])
 
-    steps = [
-        None if axis not in padding.axes else 1 if axis == BATCH else _LENGTH_STEP
-        for axis in layout.axes
-    ]
-    padded_cost, enqueued_cost = curve(replayed), curve(plain)
-    chosen = choose_buckets(
-        points,
-        envelope.boxes[-1],
-        steps,
-        padded_cost=padded_cost,
-        # An earlier race may have left a probe with a graph, and its timing then tells nothing.
-        plain_cost=lambda sizes: max(enqueued_cost(sizes), 1.25 * padded_cost(sizes)),
-        limit=_MOST_BUCKETS,
-        memory=curve(scratch),
-        budget=memory - loaded.route.artifact.size,
-    )
-    buckets = tuple(sizes for sizes in chosen if envelope.meets_conditions(sizes))
-    return padding.but(buckets=buckets) if buckets else None
+        chosen = choose_buckets(
+            self._points,
+            self._wide,
+            self._steps,
+            padded_cost=padded,
+            plain_cost=otherwise,
+            limit=(MOST_PLANS if first else _MOST_PROFILES) - len(spare),
+            memory=needs,
+            budget=memory - sum(map(needs, spare)),
+        )
+        found = self._with([*chosen, *spare])
+        before = self._mean(first, padded, otherwise) if first else math.inf
+        saves = found.buckets and self._mean(found, padded, otherwise) < _WORTH_MORE * before
+        return found if saves else None
+
+    def _with(self, buckets: Iterable[Sizes]) -> Padding:
+        valid = filter(self._envelope.meets_conditions, set(buckets))
+        return self._padding.but(buckets=tuple(sorted(valid, key=lambda s: (self._elements(s), s))))
+
+    def _elements(self, sizes: Sizes) -> int:
+        return max(map(math.prod, self._padding.layout.shapes(sizes)))
+
+    def _covering(self, limit: int) -> list[Sizes]:
+        """Shapes that hold the most calls, and then add the least padding."""
+        unheld = 10.0 * self._elements(self._wide.max)
+        chosen = choose_buckets(
+            self._points,
+            self._wide,
+            self._steps,
+            padded_cost=self._elements,
+            plain_cost=lambda _: unheld,
+            limit=limit,
+        )
+        return list(self._with(chosen).buckets)
+
+    def _is_cheap(self, sizes: Sizes) -> bool:
+        """Whether the original is hardly slower at these sizes than at the usual ones.
+
+        Then an engine of these sizes is faster than the original even on a small call.
+        """
+        calls = [self._reach.example(one) for one in (self._wide.opt, sizes)]
+        if not all(map(self._reach.answer, calls)):
+            return False
+        usual, large = _times(self._study.original.as_served, [*map(self._study.on_device, calls)])
+        return large < 2 * usual
+
+    def _probes(self, first: Padding | None) -> list[list[Tensor]]:
+        if first:
+            return [self._study.on_device(self._reach.example(sizes)) for sizes in first.buckets]
+        drawn = draw_calls(self._study, 40)
+        calls = [call for call in drawn if self._envelope.admits(tuple(t.shape for t in call))]
+        return calls[:1] + calls[len(calls) // 2 :][:1] + calls[-1:]
+
+    def _mean(self, padding: Padding, padded: Cost, otherwise: Cost) -> float:
+        layout, total = padding.layout, 0.0
+        for sizes, weight in self._points.items():
+            bucket = padding.bucket(layout.shapes(sizes))
+            total += weight * (padded(layout.sizes(bucket) or ()) if bucket else otherwise(sizes))
+        return total / (sum(self._points.values()) or 1)
+
+    def _curve(self, elements: Sequence[int], values: Sequence[float]) -> Cost:
+        line = interpolation(dict(zip(elements, values, strict=True)))
+        return lambda sizes: line(self._elements(sizes))
 
 
-def _interpolation(xs: Sequence[int], ys: Sequence[float]) -> Callable[[int], float]:
-    """Through the points, never falling, and on past the last at the last slope."""
-    order = np.argsort(xs)
-    x = np.array(xs, dtype=float)[order]
-    y = np.maximum.accumulate(np.array(ys, dtype=float)[order]) * (1 + 0.02 * x / x[-1])
-    slope = (y[-1] - y[-2]) / (x[-1] - x[-2]) if len(x) > 1 else y[-1] / x[-1]
-    return lambda at: float(np.interp(at, x, y) + slope * max(0.0, at - x[-1]))
+def _times(run: Contender, calls: Sequence[Sequence[Tensor]]) -> list[float]:
+    """The calls take turns, as in traffic: a change of shape may cost more than the call."""
+    rounds = [[stopwatch(run, call) for call in calls] for _ in range(_TIMINGS)]
+    return [float(least) for least in np.min(rounds, axis=0)]
+
+
+def interpolation(points: dict[int, float]) -> Callable[[int], float]:
+    """Through the points, always rising, and on at both ends: down to half of the first."""
+    x, y = np.array(sorted(points.items()), dtype=float).T
+    y = np.maximum.accumulate(y) * (1 + 0.02 * x / x[-1])
+    slopes = np.diff(y) / np.diff(x) if len(x) > 1 else y / x
+    origin = max(y[0] - slopes[0] * x[0], y[0] / 2)
+    return lambda at: float(np.interp(at, [0, *x], [origin, *y]) + slopes[-1] * max(0, at - x[-1]))

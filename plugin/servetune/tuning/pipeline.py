@@ -7,22 +7,25 @@ import shutil
 import time
 from pathlib import Path
 
+from servetune.backends import ENGINE_FILE, TENSORRT
 from servetune.backends.runner import Declined
+from servetune.backends.tensorrt.engine import weights_path
 from servetune.errors import Conflict, Damaged, StoreError, one_line
 from servetune.policy import MOST_FAILURES
 from servetune.store.manifests import Route
 from servetune.store.records import Attempt, CandidateReport
 from servetune.traffic.counts import class_shares
 from servetune.traffic.drift import OUTSIDE_PROFILES, OUTSIDE_RANGE, Window
+from servetune.traffic.layout import Shapes
 from servetune.traffic.padding import Padding
-from servetune.tuning.buckets import with_buckets
+from servetune.tuning.buckets import MOST_PLANS, Buckets
 from servetune.tuning.contest import Contest
 from servetune.tuning.gate import Exam
 from servetune.tuning.journal import Journal
 from servetune.tuning.reach import Reach
 from servetune.tuning.recipes import Recipe
 from servetune.tuning.study import Study
-from servetune.tuning.workshop import Workshop, label_of
+from servetune.tuning.workshop import Workshop
 
 _PROMISING = 0.97  # of the best speed so far, to be worth building for fixed shapes
 
@@ -58,6 +61,9 @@ class Pipeline:
         self._study, self._journal, self._work = study, journal, work
         self._settings = journal.job.settings
         self._earlier = journal.earlier[study.signature.id]
+        self._buckets: Buckets | None = None
+        """Until it has chosen `_padding`."""
+        self._first_padding: Padding | None = None
         self._padding: Padding | None = None
         self._first_gated = self._best_plain = 0.0
         self._best: Recipe | None = None
@@ -70,12 +76,13 @@ class Pipeline:
         journal.amend(study.signature.id, lambda attempt: attempt.but(export=reach.export))
         journal.stage("fitting profiles")
         self._workshop = Workshop(study, reach, job, journal.store, self._work)
+        obstacle = self._plan_shapes()
 
         missed: dict[tuple[str, bool], tuple[float, Recipe]] = {}
         for recipe in self._workshop.recipes():
             passed = {report.precision for report in contest.reports if report.verdict == "pass"}
-            if recipe.impossible:
-                contest.report(recipe.label, recipe.precision, "skipped", recipe.impossible)
+            if reason := recipe.impossible or obstacle:
+                contest.report(recipe.label, recipe.precision, "skipped", reason)
             elif passed.isdisjoint(recipe.unless):
                 report, fast = self._try(recipe)
                 ours = recipe.quantized and not recipe.by_modelopt
@@ -104,22 +111,44 @@ class Pipeline:
         contest.close()
         return attempt
 
+    def _plan_shapes(self) -> str | None:
+        """Choose the first fixed shapes, where there must be some. Returns why none would pay."""
+        workshop, reach = self._workshop, self._workshop.reach
+        if workshop.padding is None:
+            return None
+        buckets = Buckets(workshop.padding, workshop.points, workshop.envelope, self._study, reach)
+        self._buckets = buckets
+        if not workshop.fixed_only:
+            return None
+        share = buckets.best_share()
+        if (1 - share) * self._settings.min_speedup > 1:
+            return (
+                f"TensorRT-RTX is given only fixed shapes, and the best {MOST_PLANS} hold "
+                f"{share:.0%} of the calls; install tensorrt, or bring inputs to a few sizes"
+            )
+        room = self._settings.engine_memory // reach.export.artifact.size
+        self._first_padding = buckets.first(room)
+        return None
+
     def _try(self, recipe: Recipe) -> tuple[CandidateReport, bool]:
-        """The candidate as it is, and then at fixed shapes if it is accurate and among the best."""
-        report, fast = self._enter(recipe, None)
+        """The candidate, and then at the best fixed shapes if it is accurate and among the best."""
+        report, fast = self._enter(recipe, recipe.label, self._first_padding)
         speedup = report.speedup or 0.0
         if report.verdict in ("pass", "undecided"):
             self._best = recipe if fast else self._best
             self._best_plain = max(self._best_plain, speedup)
             if self._padding and speedup >= _PROMISING * self._best_plain:
-                self._enter(recipe, self._padding)
+                kind = "pad" if self._padding.axes else "exact"
+                self._enter(recipe, f"{recipe.label}+{kind}", self._padding)
         return report, fast
 
-    def _enter(self, recipe: Recipe, padding: Padding | None) -> tuple[CandidateReport, bool]:
-        contest, workshop, label = self._contest, self._workshop, label_of(recipe, padding)
+    def _enter(
+        self, recipe: Recipe, label: str, padding: Padding | None
+    ) -> tuple[CandidateReport, bool]:
+        contest, workshop = self._contest, self._workshop
         self._journal.stage(f"building {label}")
         try:
-            route, folder = workshop.make(recipe, padding)
+            route, folder = workshop.make(recipe, label, padding)
         except (Conflict, StoreError, OSError):
             raise
         except Exception as error:
@@ -131,20 +160,22 @@ class Pipeline:
         report, fast = contest.enter(route, folder, workshop.reach)
         if len(contest.pending) > waiting:
             self._first_gated = self._first_gated or started
-        if workshop.padding and report.verdict in ("pass", "undecided"):
-            self._padding, workshop.padding = self._choose(workshop.padding, route, folder), None
+        if self._buckets and report.verdict in ("pass", "undecided"):
+            self._padding, self._buckets = self._choose(self._buckets, route, folder), None
         shutil.rmtree(folder)
         return report, fast
 
-    def _choose(self, padding: Padding, route: Route, folder: Path) -> Padding | None:
+    def _choose(self, buckets: Buckets, route: Route, folder: Path) -> Padding | None:
         """The fixed shapes are chosen once, by timing the first engine that works."""
-        workshop = self._workshop
-        each = route.artifact.size if workshop.plan_per_profile else 0
+        shared, each = route.artifact.size, 0
+        if route.padding:  # a plan for each shape
+            weights = weights_path(folder / ENGINE_FILE[TENSORRT])
+            shared = weights.stat().st_size if weights.exists() else 0
+            each = (route.artifact.size - shared) // len(route.padding.buckets)
         self._journal.stage("choosing fixed shapes")
         loaded = self._contest.load(route, folder)
         try:
-            memory = self._settings.engine_memory
-            return with_buckets(padding, self._study, loaded, workshop.points, memory, each)
+            return buckets.by_cost(loaded, self._settings.engine_memory - shared, each)
         except Declined:
             return None
         finally:
@@ -178,8 +209,13 @@ class Pipeline:
         mix = study.mix()
         shares = {OUTSIDE_PROFILES: 0.0, OUTSIDE_RANGE: study.absurd_share}
         if holder:
-            envelope = holder.route.envelope
-            outside = sum(share for shapes, share in mix.items() if not envelope.admits(shapes))
+            envelope, padding = holder.route.envelope, holder.route.padding
+
+            def takes(shapes: Shapes) -> bool:
+                unheld = self._workshop.fixed_only and padding and not padding.bucket(shapes)
+                return envelope.admits(shapes) and not unheld
+
+            outside = sum(share for shapes, share in mix.items() if not takes(shapes))
             shares[OUTSIDE_PROFILES] = outside / sum(mix.values())
             shares[OUTSIDE_RANGE] += study.share_outside(envelope.limits)
         return Window(

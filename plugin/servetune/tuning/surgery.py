@@ -60,7 +60,7 @@ def _origins(graph: GraphProto) -> dict[str, str]:
 def _lookups(graph: GraphProto) -> list[tuple[NodeProto, int]]:
     tables = {tensor.name: tensor.dims for tensor in graph.initializer}
     return [
-        (node, tables[node.input[0]][next((a.i for a in node.attribute if a.name == "axis"), 0)])
+        (node, tables[node.input[0]][graphs.integer(node, "axis")])
         for node in graph.node
         if node.op_type == "Gather" and node.input[0] in tables
     ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import attrgetter
 
 from torch import Tensor
 
@@ -93,10 +92,7 @@ def find_padding(study: Study, export: Export) -> Padding:
     """The axes that can be padded, with no buckets yet. With none, shapes must match exactly."""
     envelope, mask = export.envelope, study.outputs.mask
     layout, witnesses = envelope.layout, _witnesses(study, export)
-    if (
-        any("?" in dims for dims in export.outputs)
-        or len(set(map(attrgetter("shapes"), study.calls))) < 2
-    ):
+    if any("?" in dims for dims in export.outputs):
         witnesses = []
 
     def proved(axis: str) -> bool:

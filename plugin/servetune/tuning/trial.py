@@ -26,6 +26,8 @@ from servetune.tuning.process import settle
 
 class Trial(Data):
     route: Route
+    profiles: int
+    """How many of the route's profiles to build."""
     source: Path
     converted: Path
     """The graph half-way: fused, or for TensorRT with its precision, and then reused."""
@@ -98,9 +100,10 @@ def _build_plan(trial: Trial, engine: Path) -> None:
 
     from servetune.backends.tensorrt.build import BuildOptions, build_plan, has_timing_cache
     from servetune.backends.tensorrt.convert import convert
-    from servetune.backends.tensorrt.engine import plan_path
+    from servetune.backends.tensorrt.engine import plan_path, weights_path
     from servetune.backends.tensorrt.library import is_rtx
     from servetune.backends.tensorrt.modelopt import quantize_with_modelopt
+    from servetune.backends.tensorrt.sharing import share_weights
     from servetune.tuning.calibration.sets import CalibrationSet
 
     torch.cuda.set_device(trial.device)
@@ -122,18 +125,20 @@ def _build_plan(trial: Trial, engine: Path) -> None:
         workspace=min(max(trial.memory, 2**30), torch.cuda.mem_get_info()[0] // 4),
         timing_cache=trial.timing_cache if has_timing_cache() else None,
     )
-    profiles = trial.route.envelope.profiles
-    if not is_rtx() or len(profiles) == 1:
+    profiles = trial.route.envelope.profiles[: trial.profiles]
+    if not is_rtx():
         build_plan(trial.converted, engine, profiles, options)
         return
 
     # TensorRT-RTX holds the interpreter for a tenth of a second to select any profile but a
     # plan's first, which would stall requests. So each profile gets a plan of its own.
+    source = trial.converted.with_suffix(".shared.onnx")
+    share_weights(trial.converted, source, weights_path(engine))
     plans = [plan_path(engine, number) for number in range(len(profiles))]
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(trial.threads, spawn, settle, (os.getpid(),)) as pool:
         builds = [
-            pool.submit(_build_alone, trial.converted, plan, profile, options, trial.device)
+            pool.submit(_build_alone, source, plan, profile, options, trial.device)
             for plan, profile in zip(plans, profiles, strict=True)
         ]
         for build in builds:

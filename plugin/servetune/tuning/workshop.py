@@ -19,6 +19,7 @@ from servetune.backends import ONNXRUNTIME, TENSORRT, graph
 from servetune.backends.graph import Feed
 from servetune.backends.onnxruntime.convert import saturates
 from servetune.backends.onnxruntime.narrow import narrow
+from servetune.backends.tensorrt.joining import join_products
 from servetune.backends.tensorrt.library import is_rtx
 from servetune.data import Data, digest
 from servetune.errors import ServeTuneError
@@ -52,12 +53,6 @@ class Scales(Data):
     ranges: dict[str, tuple[float, float]]
 
 
-def label_of(recipe: Recipe, padding: Padding | None) -> str:
-    if padding is None:
-        return recipe.label
-    return recipe.label + ("+pad" if padding.axes else "+exact")
-
-
 class Workshop:
     def __init__(self, study: Study, reach: Reach, job: Job, store: TargetStore, work: Path):
         self._study, self.reach, self._job, self._store, self._work = study, reach, job, store, work
@@ -71,9 +66,10 @@ class Workshop:
         self._cutter = self.cut and Cutter(self.cut, reach.layout)
         self.points = self._points()
         wide = export.envelope.boxes[-1]
-        # TensorRT-RTX specializes kernels for each frequent shape; only a fixed profile beats that.
-        self.plan_per_profile = not on_cpu and is_rtx()
-        boxes = fit_boxes(self.points, wide, 1 if self.plan_per_profile else settings.max_profiles)
+        self.fixed_only = not on_cpu and is_rtx()
+        """In a profile that is a range, TensorRT-RTX 1.4 compiles for each new size while the
+        call waits, and is wrong at a few sizes. So each size that it serves is built and gated."""
+        boxes = fit_boxes(self.points, wide, 1 if self.fixed_only else settings.max_profiles)
         self.envelope = export.envelope.but(boxes=tuple(map(self._valid, boxes)))
         self._feeds = self._calibration_feeds()
         self._scales: dict[str, Scales] = {}
@@ -154,9 +150,12 @@ class Workshop:
 
     @functools.cached_property
     def _float_graph(self) -> Path:
-        path = self._work / "narrowed.onnx"
-        narrowed = self.backend == ONNXRUNTIME and narrow(self.reach.graph, path)
-        return path if narrowed else self.reach.graph
+        source = self.reach.graph
+        if self.backend == ONNXRUNTIME and narrow(source, path := self._work / "narrowed.onnx"):
+            return path
+        if self.fixed_only and join_products(source, path := self._work / "joined.onnx"):
+            return path
+        return source
 
     def ranges(self, recipe: Recipe) -> dict[str, tuple[float, float]]:
         """By default INT8 clips rare values. FP8 and level channels have room for them."""
@@ -202,7 +201,7 @@ class Workshop:
             )
         return with_float_layers(recipe, self._ranked[recipe.levelled])
 
-    def make(self, recipe: Recipe, padding: Padding | None = None) -> tuple[Route, Path]:
+    def make(self, recipe: Recipe, label: str, padding: Padding | None) -> tuple[Route, Path]:
         """A route with no cut, and the folder of its engine."""
         envelope = self.envelope
         if padding:
@@ -210,7 +209,7 @@ class Workshop:
             envelope = envelope.but(boxes=(*exact, envelope.boxes[-1]))
         route = Route(
             signature=self._study.signature,
-            label=label_of(recipe, padding),
+            label=label,
             backend=self.backend,
             precision=recipe.precision,
             artifact=_UNBUILT,
@@ -226,6 +225,7 @@ class Workshop:
         run_trial(
             Trial(
                 route=route,
+                profiles=len(padding.buckets if padding and self.fixed_only else envelope.boxes),
                 source=self._source(recipe),
                 converted=self._work / f"{recipe.label}.onnx",
                 folder=folder,

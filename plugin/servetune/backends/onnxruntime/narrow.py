@@ -6,7 +6,6 @@ every position is computed by itself, so the others need not be.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +16,6 @@ from servetune.backends import graph
 _ELEMENTWISE = frozenset(
     {"Add", "Cast", "Div", "Erf", "Gelu", "Identity", "Mul", "Relu", "Sigmoid", "Sub", "Tanh"}
 )
-
-_Shapes = dict[str, list[int | str]]
 
 
 def narrow(source: Path, target: Path) -> bool:
@@ -36,32 +33,20 @@ def _narrow(model: ModelProto) -> bool:
         return False
     indices = {t.name: t for t in main.initializer if not t.dims and not t.external_data}
     picks = [node for node in main.node if node.op_type == "Gather" and node.input[1] in indices]
-    spared = False
+    spared, shapes = False, graph.shapes(model)
     for pick in picks:
-        shapes = _shapes(model)
-        axis = next((a.i for a in pick.attribute if a.name == "axis"), 0)
+        axis = graph.integer(pick, "axis")
         if axis not in (0, 1) or len(shapes.get(pick.input[0], ())) != 3:
             continue
         region = _region(model, pick, axis, shapes)
         if any(node.op_type == "MatMul" for node in region):
             index = int(numpy_helper.to_array(indices[pick.input[1]]))
             _move(model, pick, index, axis, region, shapes)
-            spared = True
+            spared, shapes = True, graph.shapes(model)
     return spared
 
 
-def _shapes(model: ModelProto) -> _Shapes:
-    """An axis is 0 if nothing is known of it."""
-    main = model.graph
-    found: _Shapes = {
-        value.name: [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim]
-        for value in (*main.input, *main.value_info)
-        if value.type.tensor_type.HasField("shape")
-    }
-    return found | {tensor.name: list(tensor.dims) for tensor in main.initializer}
-
-
-def _region(model: ModelProto, pick: NodeProto, axis: int, shapes: _Shapes) -> list[NodeProto]:
+def _region(model: ModelProto, pick: NodeProto, axis: int, shapes: graph.Dims) -> list[NodeProto]:
     """The nodes that treat each position by itself, and whose results reach only `pick`."""
     length = shapes[pick.input[0]][axis]
 
@@ -73,19 +58,17 @@ def _region(model: ModelProto, pick: NodeProto, axis: int, shapes: _Shapes) -> l
         ranks = [len(shapes[name]) if name in shapes else None for name in node.input]
         if node.op_type == "MatMul":
             return has_positions(node.input[0]) and ranks[1] == 2
-        last = next((a.i for a in node.attribute if a.name == "axis"), -1) in (-1, 2)
+        last = graph.integer(node, "axis", -1) in (-1, 2)
         known = node.op_type in _ELEMENTWISE or (node.op_type == "LayerNormalization" and last)
         pairs = zip(node.input, ranks, strict=True)
         return known and all(has_positions(name) or rank in (0, 1) for name, rank in pairs)
 
-    readers = defaultdict(set, {value.name: {""} for value in model.graph.output})
-    for node in model.graph.node:
-        for name in node.input:
-            readers[name].add(node.name)
+    readers = graph.readers(model)
     region = {pick.name: pick}
     for node in reversed(model.graph.node):
         made = node.output[0]
-        alone = len(node.output) == 1 and readers[made] and readers[made] <= region.keys()
+        read_by = {reader.name for reader in readers[made]}
+        alone = len(node.output) == 1 and read_by and read_by <= region.keys()
         if alone and not node.domain and has_positions(made) and is_by_position(node):
             region[node.name] = node
     return list(region.values())[1:]
@@ -97,7 +80,7 @@ def _move(
     index: int,
     axis: int,
     region: list[NodeProto],
-    shapes: _Shapes,
+    shapes: graph.Dims,
 ) -> None:
     """Pick the position where tensors enter the region, as an axis of length 1."""
     main, inside = model.graph, {node.output[0] for node in region}

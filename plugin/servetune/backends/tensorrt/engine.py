@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from servetune.backends.tensorrt.library import describe, is_rtx, load_library
@@ -38,10 +39,23 @@ def plan_paths(main: Path) -> list[Path]:
     return list(itertools.takewhile(Path.exists, (plan_path(main, n) for n in itertools.count())))
 
 
+def weights_path(main: Path) -> Path:
+    """The weights that an engine's plans share, if any."""
+    return main.with_name(f"{main.name}.weights")
+
+
+def load_weights(main: Path, stream: torch.cuda.Stream) -> dict[str, torch.Tensor]:
+    """Copied on a stream of their own, so that no request queues behind them."""
+    path = weights_path(main)
+    stored = safetensors.torch.load_file(path) if path.exists() else {}
+    with torch.cuda.stream(stream):
+        return {name: data.to(stream.device) for name, data in stored.items()}
+
+
 class LoadedEngine:
     """Lives on the CUDA device that is current when it is made."""
 
-    def __init__(self, plan: Path) -> None:
+    def __init__(self, plan: Path, weights: Mapping[str, torch.Tensor] = {}) -> None:
         global _logger
         trt = self._trt = load_library()
         _logger = _logger or trt.Logger(trt.Logger.ERROR)
@@ -56,6 +70,8 @@ class LoadedEngine:
                 "Build it again with this library, or install one that supports this GPU."
             )
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        self._weights = {name: weights[name] for name in names if name in weights}
+        names = [name for name in names if name not in weights]
         self.inputs = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
         self.outputs = [name for name in names if name not in self.inputs]
         for name in self.inputs:
@@ -106,6 +122,8 @@ class LoadedEngine:
             raise ServeTuneError("TensorRT could not create a context. Free some GPU memory.")
         if profile and not context.set_optimization_profile_async(profile, stream.cuda_stream):
             raise ServeTuneError(f"TensorRT could not select profile {profile}. See the log.")
+        for name, data in self._weights.items():
+            context.set_tensor_address(name, data.data_ptr())
         stream.synchronize()
         return context
 
@@ -123,6 +141,14 @@ class LoadedEngine:
             outputs.append(torch.empty(shape, dtype=self.dtypes[name], device=inputs[0].device))
             context.set_tensor_address(name, outputs[-1].data_ptr())
         return outputs
+
+    def free(self) -> Iterator[None]:
+        """Let go of one part at a time. Its contexts must be gone."""
+        self._configs.clear()
+        self._kernels = None
+        yield
+        self._engine = None
+        yield
 
 
 def enqueue(context: Any, stream: torch.cuda.Stream) -> None:

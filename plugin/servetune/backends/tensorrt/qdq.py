@@ -115,8 +115,7 @@ class _Pairs:
 
 def _channel_axis(node: NodeProto, weight: TensorProto) -> int:
     """The axis of the weight that counts output channels."""
-    transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
-    return 0 if node.op_type == "Conv" or transposed else len(weight.dims) - 1
+    return 0 if node.op_type == "Conv" or graph.integer(node, "transB") else len(weight.dims) - 1
 
 
 def _shortcuts(

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from servetune.backends.runner import CLOSED, Declined, Limits, Then
-from servetune.backends.tensorrt.engine import LoadedEngine, enqueue, plan_paths
+from servetune.backends.tensorrt.engine import LoadedEngine, enqueue, load_weights, plan_paths
 from servetune.backends.tensorrt.graph import Graph, Seat
 from servetune.backends.tensorrt.guards import Extremes
 from servetune.errors import ServeTuneError, one_line
@@ -70,7 +70,8 @@ class TensorRTRunner:
             self._load(plan)
 
     def _load(self, plan: Path) -> None:
-        self._engines = [LoadedEngine(path) for path in plan_paths(plan) or [plan]]
+        weights = load_weights(plan, self._streams[0])
+        self._engines = [LoadedEngine(path, weights) for path in plan_paths(plan) or [plan]]
         first = self._engines[0]
         self.input_names: Sequence[str] = first.inputs
         self.output_names: Sequence[str] = first.outputs
@@ -207,8 +208,8 @@ class TensorRTRunner:
                     held.popitem()
                     time.sleep(_BREATH)
             while self._engines:
-                self._engines.pop()
-                time.sleep(_BREATH)
+                for _ in self._engines.pop().free():
+                    time.sleep(_BREATH)
             del self._scratch, self._extremes
 
 

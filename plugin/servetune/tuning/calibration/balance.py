@@ -29,7 +29,7 @@ class _Convolution:
     def __init__(self, node: NodeProto, stored: dict[str, TensorProto]) -> None:
         self.node = node
         weight = numpy_helper.to_array(stored[node.input[1]])
-        groups = next((a.i for a in node.attribute if a.name == "group"), 1)
+        groups = graph.integer(node, "group", 1)
         self._shape = weight.shape
         self.weight = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1).copy()
         """By group, output channel, input channel and position."""

@@ -34,7 +34,7 @@ def smooth(source: Path, target: Path, feeds: Sequence[Feed], threads: int) -> N
     for node in nodes:
         weight = stored[node.input[1]]
         is_matrix = weight.data_type == TensorProto.FLOAT and len(weight.dims) == 2
-        if is_matrix and uses[weight.name] <= _MOST_COPIES and not _flag(node, "transA"):
+        if is_matrix and uses[weight.name] <= _MOST_COPIES and not graph.integer(node, "transA"):
             readers[node.input[0]].append(node)
 
     divisions = []
@@ -56,13 +56,9 @@ def smooth(source: Path, target: Path, feeds: Sequence[Feed], threads: int) -> N
     graph.save_model(model, target)
 
 
-def _flag(node: NodeProto, name: str) -> bool:
-    return any(attribute.name == name and attribute.i for attribute in node.attribute)
-
-
 def _turned(weight: np.ndarray, node: NodeProto) -> np.ndarray:
     """From the form that the node stores to one with a row for each input channel, and back."""
-    return weight.T if _flag(node, "transB") else weight
+    return weight.T if graph.integer(node, "transB") else weight
 
 
 def _peaks(

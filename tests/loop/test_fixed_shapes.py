@@ -1,0 +1,62 @@
+"""The fixed shapes that the builder chooses for TensorRT-RTX, with a CPU's engines behind them."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from servetune.traffic.drift import OUTSIDE_PROFILES
+from servetune.tuning import buckets
+from servetune.tuning.transforms import find_padding
+from servetune.tuning.workshop import Workshop
+from support.rig import candidates
+
+
+@pytest.fixture
+def tried(monkeypatch):
+    """Each candidate's fixed shapes. An engine's time is set by the size of the call."""
+    found, init, make = {}, Workshop.__init__, Workshop.make
+
+    def fixed_only(workshop, study, reach, *rest):
+        init(workshop, study, reach, *rest)
+        workshop.fixed_only, workshop.padding = True, find_padding(study, reach.export)
+
+    def noting(workshop, recipe, label, padding):
+        found[label] = padding
+        return make(workshop, recipe, label, padding)
+
+    def stopwatch(run, call):
+        return 1 + call[0].numel() / 8 if hasattr(run, "route") else 100
+
+    monkeypatch.setattr(Workshop, "__init__", fixed_only)
+    monkeypatch.setattr(Workshop, "make", noting)
+    monkeypatch.setattr(buckets, "stopwatch", stopwatch)
+    return found
+
+
+def test_a_few_shapes_hold_every_call_and_more_follow(rig, tried, monkeypatch):
+    monkeypatch.setattr(buckets, "_FIRST_PLANS", 1)
+    status = rig("Bert").tune(400)
+    assert {report["verdict"] for report in candidates(status).values()} == {"pass"}
+    assert tried["fp32"].buckets == ((1, 32), (8, 48))
+    assert tried["fp32+pad"].buckets[-4:] == ((1, 16), (1, 24), (1, 32), (8, 48))
+
+
+def test_lengths_that_cannot_be_padded_or_held(rig, tried, monkeypatch):
+    monkeypatch.setattr(buckets, "MOST_PLANS", 5)
+    picky = rig("LengthMatters", min_speedup=2)
+    picky.send()
+    assert "install tensorrt, or bring inputs to a few sizes" in picky.build()["why"] and not tried
+
+    worker = rig("LengthMatters", engine_memory="2KB")
+    worker.send(240, length=20)
+    worker.tune()
+    assert {label: padding.buckets for label, padding in tried.items()} == {"fp32": ((1, 20),)}
+    (attempt,) = worker.store.ledger().attempts.values()
+    assert 0.3 < attempt.traffic.misses[OUTSIDE_PROFILES] < 0.9  # or steady traffic would be drift
+
+
+@given(st.dictionaries(st.integers(1, 999), st.floats(0.1, 99), min_size=1), st.integers(1, 2000))
+def test_a_larger_call_is_never_thought_cheaper(points, size):
+    line = buckets.interpolation(points)
+    assert 0 < line(size) < line(size + 1)
+    assert all(line(x) >= y for x, y in points.items())
