@@ -23,7 +23,7 @@ _CPU = [
 ]
 _GPU = [
     ["modules", "bert/single", "bert/batches", "bert/clusters", "resnet/batches"],
-    ["requests", "bert/single", "--requests", "300"],
+    ["requests", "bert/single", "bert-classifier/single", "--requests", "600"],
     ["overhead", "bert/single"],
 ]
 

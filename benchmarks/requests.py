@@ -27,7 +27,7 @@ from servetune.control.status import model_status
 
 _CLIENTS = 4
 _LOAD = 0.3
-_WARMING = 3500
+_WARMING = 15000 if torch.cuda.is_available() else 3500
 
 
 class Run:
@@ -138,7 +138,7 @@ def measure(
     wrap_archive(store / "plain.mar", store / "tuned.mar", workload.settings)
     bodies = workload.requests()
     classes = json.loads((saved / "config.json").read_text()).get("id2label", {})
-    labelled = workload.labels and workload.task == "text_classification"
+    labelled = workload.labels and workload.model == "distilbert"
     right = [classes[label] for label in workload.labels or ()] if labelled else None
 
     env = {"SERVETUNE_HOME": str(home), "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}

@@ -31,6 +31,7 @@ MODELS = {
     ),
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "text_embeddings"),
     "bert": ("google-bert/bert-base-uncased", "text_embeddings"),
+    "bert-classifier": ("google-bert/bert-base-uncased", "text_classification"),  # a seeded head
     "resnet": ("microsoft/resnet-50", "image_classification"),
     "vit": ("google/vit-base-patch16-224", "image_classification"),
 }
@@ -78,7 +79,7 @@ class Workload:
             )
         self.source, self.task = MODELS[self.model]
         if self.options.models:
-            self.source = str(self.options.models / self.model)
+            self.source = str(self.options.models / self.model.partition("-")[0])
         self.handler = HANDLERS / f"{self.task}.py"
         self.is_text = self.task.startswith("text")
         if not (self.is_text or self.options.images):
@@ -92,6 +93,7 @@ class Workload:
         return {"handler": padded if self.traffic == "padded" else {}}
 
     def load(self) -> torch.nn.Module:
+        torch.manual_seed(0)
         return _CLASSES[self.task].from_pretrained(self.source, dtype=torch.float32).eval()
 
     def save(self, folder: Path) -> Path:

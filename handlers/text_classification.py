@@ -77,12 +77,9 @@ class TextClassification:
             rows = [self.tokenizer.encode(texts[0])]
         else:
             rows = self.tokenizer.encode_batch(texts)
-        ids = np.array([row.ids for row in rows], np.int64)
-        mask = np.array([row.attention_mask for row in rows], np.int64)
-        return {
-            "input_ids": torch.from_numpy(ids).to(self.device),
-            "attention_mask": torch.from_numpy(mask).to(self.device),
-        }
+        both = np.array([[row.ids for row in rows], [row.attention_mask for row in rows]], np.int64)
+        ids, mask = torch.from_numpy(both).to(self.device).unbind()  # One copy to a GPU, not two.
+        return {"input_ids": ids, "attention_mask": mask}
 
     def classify(self, texts: list[str]) -> list[dict[str, Any]]:
         with torch.inference_mode():

@@ -15,6 +15,11 @@ import numpy as np
 import torch
 from transformers import AutoModel, AutoTokenizer
 
+try:  # It writes a vector five times as fast as the standard library.
+    from pydantic_core import to_json
+except ImportError:
+    to_json = None  # type: ignore[assignment]
+
 MAX_TEXTS = 256
 
 
@@ -70,7 +75,8 @@ class TextEmbeddings:
         answers = self.embed(texts) if texts else []
         for index, place in places.items():
             # TorchServe's own encoder indents, which is several times slower.
-            replies[index] = json.dumps(answers[place])
+            answer = answers[place]
+            replies[index] = json.dumps(answer) if to_json is None else to_json(answer).decode()
         return replies
 
     def encode(self, texts: list[str]) -> dict[str, torch.Tensor]:
@@ -78,12 +84,9 @@ class TextEmbeddings:
             rows = [self.tokenizer.encode(texts[0])]
         else:
             rows = self.tokenizer.encode_batch(texts)
-        ids = np.array([row.ids for row in rows], np.int64)
-        mask = np.array([row.attention_mask for row in rows], np.int64)
-        return {
-            "input_ids": torch.from_numpy(ids).to(self.device),
-            "attention_mask": torch.from_numpy(mask).to(self.device),
-        }
+        both = np.array([[row.ids for row in rows], [row.attention_mask for row in rows]], np.int64)
+        ids, mask = torch.from_numpy(both).to(self.device).unbind()  # One copy to a GPU, not two.
+        return {"input_ids": ids, "attention_mask": mask}
 
     def embed(self, texts: list[str]) -> list[list[float]]:
         with torch.inference_mode():
