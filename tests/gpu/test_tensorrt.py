@@ -115,7 +115,8 @@ def test_frequent_shapes_earn_graphs_up_to_the_bound(bert, monkeypatch):
 
 
 def test_case_17_gpu_and_host_memory_stay_flat_over_swaps(rig, monkeypatch):
-    worker = rig("Classifier", device="cuda", precisions=["fp16"])
+    """With one plan: TensorRT-RTX 1.4 never gives back 0.7 MB of each plan that it loads."""
+    worker = rig("Classifier", device="cuda", precisions=["fp16"], engine_memory="1KiB")
     worker.tune(400)
 
     def swap(fails):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import math
+import time
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -22,10 +24,13 @@ MOST_PLANS = 24
 _FIRST_PLANS = 3
 _MOST_PROFILES = 12  # of one plan, for each of which TensorRT times its kernels anew
 _LENGTH_STEP = 8
-_TIMINGS = 9
+_ROUNDS = 9, 500
+_SECONDS = 3.0
 _WORTH_MORE = 0.97  # of the time that the first shapes take
 
 Cost = Callable[[Sizes], float]
+
+log = logging.getLogger("servetune")
 
 
 class Buckets:
@@ -71,9 +76,9 @@ class Buckets:
             pass
         sizes = [max(tensor.numel() for tensor in call) for call in probes]
         held = [each + loaded.runner.memory_for(tuple(t.shape for t in call)) for call in probes]
-        padded, unpadded, needs = (
-            self._curve(sizes, values) for values in (_times(loaded, probes), plain, held)
-        )
+        replayed = _times(loaded, probes, _SECONDS)
+        log.info("Inputs of %s values take %s ms.", sizes, np.round(replayed, 3).tolist())
+        padded, unpadded, needs = (self._curve(sizes, one) for one in (replayed, plain, held))
         spare = [self._wide.max] if first and first.covers(self._wide) else []
 
         def otherwise(sizes: Sizes) -> float:
@@ -145,9 +150,16 @@ class Buckets:
         return lambda sizes: line(self._elements(sizes))
 
 
-def _times(run: Contender, calls: Sequence[Sequence[Tensor]]) -> list[float]:
-    """The calls take turns, as in traffic: a change of shape may cost more than the call."""
-    rounds = [[stopwatch(run, call) for call in calls] for _ in range(_TIMINGS)]
+def _times(run: Contender, calls: Sequence[Sequence[Tensor]], seconds: float = 0) -> list[float]:
+    """The calls take turns, as in traffic: a change of shape may cost more than the call.
+
+    While another process uses the GPU, all sizes seem to take equally long. It may take
+    `seconds` to meet a quiet moment.
+    """
+    rounds: list[list[float]] = []
+    deadline = time.monotonic() + seconds
+    while len(rounds) < _ROUNDS[0] or (len(rounds) < _ROUNDS[1] and time.monotonic() < deadline):
+        rounds.append([stopwatch(run, call) for call in calls])
     return [float(least) for least in np.min(rounds, axis=0)]
 
 
