@@ -18,7 +18,7 @@ from torch import Tensor
 from servetune.backends import ONNXRUNTIME, TENSORRT, graph
 from servetune.backends.graph import Feed
 from servetune.backends.onnxruntime.convert import saturates
-from servetune.backends.onnxruntime.narrow import narrow
+from servetune.backends.onnxruntime.simplify import simplify
 from servetune.backends.tensorrt.joining import join_products
 from servetune.backends.tensorrt.library import is_rtx
 from servetune.data import Data, digest
@@ -151,7 +151,7 @@ class Workshop:
     @functools.cached_property
     def _float_graph(self) -> Path:
         source = self.reach.graph
-        if self.backend == ONNXRUNTIME and narrow(source, path := self._work / "narrowed.onnx"):
+        if self.backend == ONNXRUNTIME and simplify(source, path := self._work / "simple.onnx"):
             return path
         if self.fixed_only and join_products(source, path := self._work / "joined.onnx"):
             return path

@@ -6,8 +6,6 @@ every position is computed by itself, so the others need not be.
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
@@ -18,19 +16,9 @@ _ELEMENTWISE = frozenset(
 )
 
 
-def narrow(source: Path, target: Path) -> bool:
-    """Write an equivalent graph that does less. False if there is nothing to spare."""
-    if not _narrow(graph.load_model(source, weights=False)):
-        return False
-    _narrow(model := graph.load_model(source))
-    graph.save_model(model, target)
-    return True
-
-
-def _narrow(model: ModelProto) -> bool:
+def narrow(model: ModelProto) -> bool:
+    """Change a graph that has no branches or loops. False if there is nothing to spare."""
     main = model.graph
-    if len(list(graph.all_graphs(main))) > 1:
-        return False
     indices = {t.name: t for t in main.initializer if not t.dims and not t.external_data}
     picks = [node for node in main.node if node.op_type == "Gather" and node.input[1] in indices]
     spared, shapes = False, graph.shapes(model)

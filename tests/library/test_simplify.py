@@ -1,14 +1,15 @@
-"""Computing only the position that is read changes no answer."""
+"""Simplifying a graph for the CPU changes no answer."""
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from servetune.backends.onnxruntime.narrow import narrow
+from servetune.backends.onnxruntime.simplify import simplify
 
 LENGTH = WIDTH = 4  # equal, so that a mistaken axis raises no error
 DRAW = np.random.default_rng(0)
@@ -65,7 +66,7 @@ def test_the_answers_are_the_same(tmp_path_factory, steps, axis, index, also):
     source = tmp_path_factory.mktemp("narrow") / "source.onnx"
     save(source, [*steps, (LINEAR, 0), (SHORTCUT, index)], [(axis, index)], also)
     narrowed = source.with_name("narrowed.onnx")
-    assert narrow(source, narrowed) == narrowed.exists()
+    assert simplify(source, narrowed) == narrowed.exists()
     if narrowed.exists():
         for found, expected in zip(answers(narrowed), answers(source), strict=True):
             np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
@@ -74,7 +75,7 @@ def test_the_answers_are_the_same(tmp_path_factory, steps, axis, index, also):
 def test_the_position_is_picked_right_after_positions_last_mix(tmp_path):
     steps = [(LINEAR, 0), (MIX, 0), (LINEAR, 0), (SHORTCUT, 1)]
     save(tmp_path / "source.onnx", steps, [(1, 0)])
-    assert narrow(tmp_path / "source.onnx", tmp_path / "narrowed.onnx")
+    assert simplify(tmp_path / "source.onnx", tmp_path / "narrowed.onnx")
     nodes = onnx.load(tmp_path / "narrowed.onnx").graph.node
     assert [node.input[0] for node in nodes if node.op_type == "Gather"] == ["t2", "t1", "t4"]
 
@@ -84,4 +85,18 @@ def test_the_position_is_picked_right_after_positions_last_mix(tmp_path):
 )
 def test_nothing_is_spared_if_every_position_may_be_read(tmp_path, picks, also):
     save(tmp_path / "source.onnx", [(LINEAR, 0)], picks, also)
-    assert not narrow(tmp_path / "source.onnx", tmp_path / "narrowed.onnx")
+    assert not simplify(tmp_path / "source.onnx", tmp_path / "narrowed.onnx")
+
+
+def test_the_exporters_transposition_of_keys_becomes_one_operator(tmp_path):
+    class Attention(torch.nn.Module):
+        def forward(self, x):
+            heads = x.unflatten(2, (2, 2)).transpose(1, 2)
+            return torch.nn.functional.scaled_dot_product_attention(heads, heads.cos(), heads)
+
+    source, simple = tmp_path / "source.onnx", tmp_path / "simple.onnx"
+    options = {"input_names": ["t0"], "opset_version": 20, "dynamic_shapes": [{0: "a", 1: "b"}]}
+    torch.onnx.export(Attention().eval(), (torch.ones(2, 5, WIDTH),), source, **options)
+    assert simplify(source, simple)
+    assert "Slice" not in {node.op_type for node in onnx.load(simple).graph.node}
+    np.testing.assert_allclose(answers(simple), answers(source), atol=1e-5)
