@@ -105,6 +105,13 @@ def test_buckets_that_cover_a_box_leave_no_call_without_one(a, b, buckets, axes)
     assert padding.but(axes=LAYOUT.axes).covers(box) and not padding.but(buckets=()).covers(box)
 
 
+def test_a_size_that_was_seen_stands_in_for_a_multiple_that_is_not_allowed():
+    options = {"padded_cost": math.prod, "plain_cost": lambda _: 999, "limit": 1}
+    options["allowed"] = lambda sizes: sizes[1] % 8 != 0
+    wide = Box((1, 1), (1, 1), (1, 512))
+    assert choose_buckets({(1, 9): 5, (1, 21): 5}, wide, [1, 8], **options) == [(1, 21)]
+
+
 def test_the_most_frequent_of_many_sizes_that_cannot_be_padded_is_chosen():
     counted = dict.fromkeys(itertools.product([1], range(100, 160), range(100, 160)), 1)
     options = {"padded_cost": lambda _: 1, "plain_cost": lambda _: 2, "limit": 1}

@@ -174,6 +174,15 @@ def test_case_8_a_rare_input_that_overflows_fp16_goes_to_the_original(rig):
     assert worker.status()["fallbacks"][NOT_FINITE] == 1
 
 
+def test_a_branch_on_values_in_torchscript_is_kept(rig):
+    worker = rig("ScriptedBranch", device="cuda", precisions=["fp32"])
+    worker.tune(400)
+    for value in (1.0, -1.0, 1.0):
+        assert (
+            worker.check(((torch.full((1, 16), value).cuda(),), {}), tolerance=HALF) != "original"
+        )
+
+
 def test_the_gate_refuses_a_wrong_engine(rig, monkeypatch):
     """The fault: scales ten thousand times too small, so that every activation is clipped."""
     from servetune.tuning import workshop

@@ -1,11 +1,16 @@
 """The fixed shapes that the builder chooses for TensorRT-RTX, with a CPU's engines behind them."""
 
+import itertools
+import math
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from servetune.traffic.drift import OUTSIDE_PROFILES
 from servetune.tuning import buckets
+from servetune.tuning.original import Original
+from servetune.tuning.reach import Reach
 from servetune.tuning.transforms import find_padding
 from servetune.tuning.workshop import Workshop
 from support.rig import candidates
@@ -30,6 +35,7 @@ def tried(monkeypatch):
     monkeypatch.setattr(Workshop, "__init__", fixed_only)
     monkeypatch.setattr(Workshop, "make", noting)
     monkeypatch.setattr(buckets, "stopwatch", stopwatch)
+    monkeypatch.setattr(buckets, "_SECONDS", 0)
     return found
 
 
@@ -53,6 +59,27 @@ def test_lengths_that_cannot_be_padded_or_held(rig, tried, monkeypatch):
     assert {label: padding.buckets for label, padding in tried.items()} == {"fp32": ((1, 20),)}
     (attempt,) = worker.store.ledger().attempts.values()
     assert 0.3 < attempt.traffic.misses[OUTSIDE_PROFILES] < 0.9  # or steady traffic would be drift
+
+
+def test_no_shape_is_one_that_the_original_cannot_run(rig, tried, monkeypatch):
+    """The fault: memory for 100 tokens, where no call has more than 80."""
+    answer = Reach.answer
+    monkeypatch.setattr(Reach, "answer", lambda r, x: None if x[0].numel() > 100 else answer(r, x))
+    monkeypatch.setattr(buckets, "_FIRST_PLANS", 1)
+    worker = rig("Text")
+    shapes = itertools.cycle([(2, 16), (2, 16), (2, 40), (5, 16)])
+    worker.tune(
+        make=lambda: worker.make_call(**dict(zip(("batch", "length"), next(shapes), strict=True)))
+    )
+    assert all(math.prod(bucket) <= 100 for padding in tried.values() for bucket in padding.buckets)
+    assert tried["fp32+pad"].buckets == ((2, 16), (2, 40), (5, 16))
+
+
+def test_an_original_that_rejects_blank_rows_is_not_padded(rig, tried, monkeypatch):
+    call = Original.__call__
+    monkeypatch.setattr(Original, "__call__", lambda o, x: call(o, x) if x[0].all() else 1 / 0)
+    rig("Classifier").tune()
+    assert (tried["fp32"].axes, tried["fp32"].buckets) == ((), ((1,),))
 
 
 @given(st.dictionaries(st.integers(1, 999), st.floats(0.1, 99), min_size=1), st.integers(1, 2000))

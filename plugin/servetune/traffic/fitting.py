@@ -139,18 +139,23 @@ def choose_buckets(
     limit: int,
     memory: Callable[[Sizes], float] = lambda sizes: 0.0,
     budget: float = math.inf,
+    allowed: Callable[[Sizes], bool] = lambda sizes: True,
 ) -> list[Sizes]:
     """The fixed shapes, to pad calls up to, that give the least expected latency.
 
     `steps` says to what multiple each axis is padded; None forbids padding it. A call costs
     `padded_cost` of the cheapest chosen shape that holds it, or its own `plain_cost`. Shapes are
     added greedily and then exchanged, while one saves 0.3% and `memory` sums to at most `budget`.
+    Where a multiple is not `allowed`, the calls' own sizes are on offer too.
     """
     points = {sizes: n for sizes, n in points.items() if clip(sizes, wide) == sizes}
-    if not points:
+    grid = _grid(points, wide, steps) if points else []
+    if not all(map(allowed, grid)):
+        own = sorted(points, key=lambda sizes: -points[sizes])[:_GRID_LIMIT]
+        grid = list(filter(allowed, dict.fromkeys([*grid, *own])))
+    if not grid:
         return []
     calls, weights = np.array(list(points), dtype=np.int64), np.array(list(points.values()))
-    grid = _grid(points, wide, steps)
     shapes = np.array(grid, dtype=np.int64)[:, None, :]
     exact = np.array([step is None for step in steps], dtype=bool)
     holds = np.where(exact, shapes == calls, shapes >= calls).all(axis=2)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -24,6 +26,7 @@ MOST_PLANS = 24
 _FIRST_PLANS = 3
 _MOST_PROFILES = 12  # of one plan, for each of which TensorRT times its kernels anew
 _LENGTH_STEP = 8
+_TRIES = 6
 _ROUNDS = 9, 500
 _SECONDS = 3.0
 _WORTH_MORE = 0.97  # of the time that the first shapes take
@@ -45,16 +48,14 @@ class Buckets:
             None if axis not in padding.axes else 1 if axis == BATCH else _LENGTH_STEP
             for axis in padding.layout.axes
         ]
+        self._runs = functools.cache(lambda sizes: bool(reach.answer(reach.example(sizes))))
+        self._too_large = math.inf
 
     def first(self, room: int) -> Padding:
         """A few, but at most `room`, for an engine that is soon built. Nothing is timed on one."""
-        chosen = self._covering(min(_FIRST_PLANS, max(1, room)))
-        largest = self._wide.max
-        if (
-            len(chosen) < room
-            and self._with([largest]).covers(self._wide)
-            and self._is_cheap(largest)
-        ):
+        chosen, largest = self._covering(min(_FIRST_PLANS, max(1, room))), self._wide.max
+        whole = self._allowed(largest) and self._with([largest]).covers(self._wide)
+        if len(chosen) < room and whole and self._is_cheap(largest):
             chosen.append(largest)
         return self._with(chosen or [self._wide.opt])
 
@@ -75,20 +76,20 @@ class Buckets:
         while loaded.runner.maintain():
             pass
         sizes = [max(tensor.numel() for tensor in call) for call in probes]
-        held = [each + loaded.runner.memory_for(tuple(t.shape for t in call)) for call in probes]
+        held = [loaded.runner.memory_for(tuple(t.shape for t in call)) for call in probes]
         replayed = _times(loaded, probes, _SECONDS)
         log.info("Inputs of %s values take %s ms.", sizes, np.round(replayed, 3).tolist())
-        padded, unpadded, needs = (self._curve(sizes, one) for one in (replayed, plain, held))
+        padded, unpadded, buffers = (self._curve(sizes, one) for one in (replayed, plain, held))
         spare = [self._wide.max] if first and first.covers(self._wide) else []
+
+        def needs(sizes: Sizes) -> float:
+            return each + buffers(sizes)
 
         def otherwise(sizes: Sizes) -> float:
             # Kernels for a wide profile are slower than those for a fixed shape.
             return min([max(unpadded(sizes), 1.25 * padded(sizes)), *map(padded, spare)])
 
-        chosen = choose_buckets(
-            self._points,
-            self._wide,
-            self._steps,
+        chosen = self._choose(
             padded_cost=padded,
             plain_cost=otherwise,
             limit=(MOST_PLANS if first else _MOST_PROFILES) - len(spare),
@@ -101,8 +102,22 @@ class Buckets:
         return found if saves else None
 
     def _with(self, buckets: Iterable[Sizes]) -> Padding:
-        valid = filter(self._envelope.meets_conditions, set(buckets))
-        return self._padding.but(buckets=tuple(sorted(valid, key=lambda s: (self._elements(s), s))))
+        ordered = sorted(set(buckets), key=lambda sizes: (self._elements(sizes), sizes))
+        return self._padding.but(buckets=tuple(ordered))
+
+    def _allowed(self, sizes: Sizes) -> bool:
+        return self._elements(sizes) < self._too_large and self._envelope.meets_conditions(sizes)
+
+    def _choose(self, **costs: Any) -> list[Sizes]:
+        """Only shapes that the original runs: most rows with most length may fit no memory."""
+        for _ in range(_TRIES):
+            chosen = choose_buckets(
+                self._points, self._wide, self._steps, allowed=self._allowed, **costs
+            )
+            if all(map(self._runs, chosen)):
+                break
+            self._too_large = min(self._elements(s) for s in chosen if not self._runs(s))
+        return list(filter(self._runs, chosen))
 
     def _elements(self, sizes: Sizes) -> int:
         return max(map(math.prod, self._padding.layout.shapes(sizes)))
@@ -110,24 +125,16 @@ class Buckets:
     def _covering(self, limit: int) -> list[Sizes]:
         """Shapes that hold the most calls, and then add the least padding."""
         unheld = 10.0 * self._elements(self._wide.max)
-        chosen = choose_buckets(
-            self._points,
-            self._wide,
-            self._steps,
-            padded_cost=self._elements,
-            plain_cost=lambda _: unheld,
-            limit=limit,
-        )
-        return list(self._with(chosen).buckets)
+        return self._choose(padded_cost=self._elements, plain_cost=lambda _: unheld, limit=limit)
 
     def _is_cheap(self, sizes: Sizes) -> bool:
         """Whether the original is hardly slower at these sizes than at the usual ones.
 
         Then an engine of these sizes is faster than the original even on a small call.
         """
-        calls = [self._reach.example(one) for one in (self._wide.opt, sizes)]
-        if not all(map(self._reach.answer, calls)):
+        if not self._runs(sizes):
             return False
+        calls = [self._reach.example(one) for one in (self._wide.opt, sizes)]
         usual, large = _times(self._study.original.as_served, [*map(self._study.on_device, calls)])
         return large < 2 * usual
 

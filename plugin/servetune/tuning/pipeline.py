@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import shutil
 import time
@@ -10,13 +11,12 @@ from pathlib import Path
 from servetune.backends import ENGINE_FILE, TENSORRT
 from servetune.backends.runner import Declined
 from servetune.backends.tensorrt.engine import weights_path
-from servetune.errors import Conflict, Damaged, StoreError, one_line
+from servetune.errors import Conflict, Damaged, ServeTuneError, StoreError, one_line
 from servetune.policy import MOST_FAILURES
 from servetune.store.manifests import Route
 from servetune.store.records import Attempt, CandidateReport
 from servetune.traffic.counts import class_shares
 from servetune.traffic.drift import OUTSIDE_PROFILES, OUTSIDE_RANGE, Window
-from servetune.traffic.layout import Shapes
 from servetune.traffic.padding import Padding
 from servetune.tuning.buckets import MOST_PLANS, Buckets
 from servetune.tuning.contest import Contest
@@ -28,6 +28,8 @@ from servetune.tuning.study import Study
 from servetune.tuning.workshop import Workshop
 
 _PROMISING = 0.97  # of the best speed so far, to be worth building for fixed shapes
+
+_Made = tuple[Route, Path]
 
 log = logging.getLogger("servetune")
 
@@ -62,9 +64,7 @@ class Pipeline:
         self._settings = journal.job.settings
         self._earlier = journal.earlier[study.signature.id]
         self._buckets: Buckets | None = None
-        """Until it has chosen `_padding`."""
         self._first_padding: Padding | None = None
-        self._padding: Padding | None = None
         self._first_gated = self._best_plain = 0.0
         self._best: Recipe | None = None
 
@@ -126,25 +126,29 @@ class Pipeline:
                 f"TensorRT-RTX is given only fixed shapes, and the best {MOST_PLANS} hold "
                 f"{share:.0%} of the calls; install tensorrt, or bring inputs to a few sizes"
             )
-        room = self._settings.engine_memory // reach.export.artifact.size
+        # At the most, a plan holds all the weights, at half their size.
+        room = 2 * self._settings.engine_memory // reach.export.artifact.size
         self._first_padding = buckets.first(room)
         return None
 
     def _try(self, recipe: Recipe) -> tuple[CandidateReport, bool]:
         """The candidate, and then at the best fixed shapes if it is accurate and among the best."""
-        report, fast = self._enter(recipe, recipe.label, self._first_padding)
-        speedup = report.speedup or 0.0
-        if report.verdict in ("pass", "undecided"):
+        report, fast, made = self._enter(recipe, recipe.label, self._first_padding)
+        speedup, padding = report.speedup or 0.0, None
+        if made and report.verdict in ("pass", "undecided"):
             self._best = recipe if fast else self._best
             self._best_plain = max(self._best_plain, speedup)
-            if self._padding and speedup >= _PROMISING * self._best_plain:
-                kind = "pad" if self._padding.axes else "exact"
-                self._enter(recipe, f"{recipe.label}+{kind}", self._padding)
+            if self._buckets and speedup >= _PROMISING * self._best_plain:
+                padding = self._choose(self._buckets, *made)
+        _discard(made)
+        if padding:
+            label = f"{recipe.label}+{'pad' if padding.axes else 'exact'}"
+            _discard(self._enter(recipe, label, padding)[2])
         return report, fast
 
     def _enter(
         self, recipe: Recipe, label: str, padding: Padding | None
-    ) -> tuple[CandidateReport, bool]:
+    ) -> tuple[CandidateReport, bool, _Made | None]:
         contest, workshop = self._contest, self._workshop
         self._journal.stage(f"building {label}")
         try:
@@ -153,33 +157,29 @@ class Pipeline:
             raise
         except Exception as error:
             log.exception("Candidate %s failed.", label)
-            return contest.report(label, recipe.precision, "failed", one_line(error)), False
+            return contest.report(label, recipe.precision, "failed", one_line(error)), False, None
         if workshop.cut:
             route = route.but(label=f"{label}+cut", cut=workshop.cut)
         waiting, started = len(contest.pending), time.time()
         report, fast = contest.enter(route, folder, workshop.reach)
         if len(contest.pending) > waiting:
             self._first_gated = self._first_gated or started
-        if self._buckets and report.verdict in ("pass", "undecided"):
-            self._padding, self._buckets = self._choose(self._buckets, route, folder), None
-        shutil.rmtree(folder)
-        return report, fast
+        return report, fast, (route, folder)
 
     def _choose(self, buckets: Buckets, route: Route, folder: Path) -> Padding | None:
-        """The fixed shapes are chosen once, by timing the first engine that works."""
-        shared, each = route.artifact.size, 0
+        """Fixed shapes for a candidate, by the time and the memory that it takes."""
+        shared, each, memory = route.artifact.size, 0, self._settings.engine_memory
         if route.padding:  # a plan for each shape
             weights = weights_path(folder / ENGINE_FILE[TENSORRT])
             shared = weights.stat().st_size if weights.exists() else 0
             each = (route.artifact.size - shared) // len(route.padding.buckets)
         self._journal.stage("choosing fixed shapes")
-        loaded = self._contest.load(route, folder)
         try:
-            return buckets.by_cost(loaded, self._settings.engine_memory - shared, each)
-        except Declined:
+            with contextlib.closing(self._contest.load(route, folder)) as loaded:
+                return buckets.by_cost(loaded, max(memory - shared, memory // 2), each)
+        except (Declined, RuntimeError, ServeTuneError):
+            log.exception("No fixed shapes could be chosen.")
             return None
-        finally:
-            loaded.close()
 
     def _search(self, missed: list[tuple[float, Recipe]]) -> None:
         """Rescue a quantized candidate that was fast but wrong, by sparing some layers."""
@@ -204,23 +204,30 @@ class Pipeline:
                     break
 
     def _traffic(self) -> Window:
-        """The traffic that this build saw, and how much of it what now serves turns away."""
-        study, holder = self._study, self._contest.holder
+        """The traffic that this build saw, and how much of it is turned away.
+
+        An undecided candidate counts like what serves now: it may do so with no other build.
+        """
+        study, contest = self._study, self._contest
         mix = study.mix()
-        shares = {OUTSIDE_PROFILES: 0.0, OUTSIDE_RANGE: study.absurd_share}
-        if holder:
-            envelope, padding = holder.route.envelope, holder.route.padding
+        routes = [pending.route for pending in contest.still_pending()]
+        routes += [contest.holder.route] if contest.holder else []
 
-            def takes(shapes: Shapes) -> bool:
-                unheld = self._workshop.fixed_only and padding and not padding.bucket(shapes)
-                return envelope.admits(shapes) and not unheld
+        def outside(route: Route) -> float:
+            only = route.padding if self._workshop.fixed_only else None
+            taken = (s for s in mix if route.envelope.admits(s) and (not only or only.bucket(s)))
+            return max(0.0, 1 - sum(mix[shapes] for shapes in taken) / sum(mix.values()))
 
-            outside = sum(share for shapes, share in mix.items() if not takes(shapes))
-            shares[OUTSIDE_PROFILES] = outside / sum(mix.values())
-            shares[OUTSIDE_RANGE] += study.share_outside(envelope.limits)
+        unusual = max((study.share_outside(route.envelope.limits) for route in routes), default=0.0)
+        misses = {
+            OUTSIDE_PROFILES: max(map(outside, routes), default=0.0),
+            OUTSIDE_RANGE: min(1.0, study.absurd_share + unusual),
+        }
         return Window(
-            calls=study.counted_calls(),
-            mix=class_shares(mix),
-            misses={reason: min(1.0, share) for reason, share in shares.items()},
-            start=time.time(),
+            calls=study.counted_calls(), mix=class_shares(mix), misses=misses, start=time.time()
         )
+
+
+def _discard(made: _Made | None) -> None:
+    if made:
+        shutil.rmtree(made[1])

@@ -43,6 +43,7 @@ class Reach:
     ) -> None:
         self._study, self._threads = study, threads
         self._runner: Runner | None = None
+        self._guards: tuple[tuple[float, float], ...] = ()
         mix = study.mix()
         mask = study.outputs.mask
         asked = find_layout(
@@ -58,11 +59,12 @@ class Reach:
         else:
             self._export(asked, folder)
             artifact = store.put_artifact(folder)
+        self._guards = self._limits()
         self._wide = self._widen()
         self.export = Export(
             artifact=artifact,
             asked=asked,
-            envelope=self._envelope().but(limits=self._limits()),
+            envelope=self._envelope().but(limits=self._guards),
             bounds=self._exported.bounds,
             outputs=self._output_dims(),
         )
@@ -142,7 +144,7 @@ class Reach:
 
     def example(self, sizes: Sizes, turn: int = 0) -> list[Tensor]:
         sources = [call.inputs for call in self._study.calls[turn * 8 :][:8] or self._study.calls]
-        return resized(sources, self.layout, sizes, self._study.outputs.mask)
+        return resized(sources, self.layout, sizes, self._study.outputs.mask, self._guards)
 
     def answer(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
         """The outputs of the original, or None if it rejects the call."""

@@ -41,7 +41,11 @@ def padded(
 
 
 def resized(
-    sources: Sequence[Sequence[Tensor]], layout: Layout, sizes: Sizes, mask: int | None
+    sources: Sequence[Sequence[Tensor]],
+    layout: Layout,
+    sizes: Sizes,
+    mask: int | None,
+    limits: Sequence[tuple[float, float]] = (),
 ) -> list[Tensor]:
     """One call of these sizes. Its rows come from different sources; some are padded."""
     shapes = layout.shapes(sizes)
@@ -51,7 +55,7 @@ def resized(
     one = tuple((1, *s[1:]) if rows else s for s, rows in zip(shapes, leading, strict=True))
     count = min(sizes[layout.axes.index(BATCH)], len(sources))
     parts = [
-        padded(source, one, mask) if mask is not None and row % 2 else tiled(source, one)
+        padded(source, one, mask, limits) if mask is not None and row % 2 else tiled(source, one)
         for row, source in enumerate(sources[:count])
     ]
     columns = zip(zip(*parts, strict=True), leading, strict=True)

@@ -104,7 +104,10 @@ def find_padding(study: Study, export: Export) -> Padding:
             sizes[index] = min(sizes[index] + 1 + sizes[index] // 2, envelope.boxes[-1].max[index])
             shapes = layout.shapes(tuple(sizes))
             if shapes != call.shapes and envelope.admits(shapes):
-                outputs = study.original(padded(call.inputs, shapes, mask, envelope.limits))
+                try:
+                    outputs = study.original(padded(call.inputs, shapes, mask, envelope.limits))
+                except Exception:  # noqa: BLE001 - a module may reject padding in any way
+                    return False
                 windows = padding.windows(call.shapes)
                 own = [tensor[window] for tensor, window in zip(outputs, windows, strict=True)]
                 if not (all(t.isfinite().all() for t in outputs) and _unchanged(study, call, own)):

@@ -56,18 +56,37 @@ class Graph:
 
             self._enqueue(stream, side)  # compiles and allocates, which a capture may not
             stream.synchronize()
-            self._graph = torch.cuda.CUDAGraph()
-            # Not `torch.cuda.graph`: it synchronizes the device and empties the allocator's cache.
-            with IN_REQUEST:
-                self._graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    self._enqueue(stream, side)
-                finally:
-                    self._graph.capture_end()
-            self._graph.replay()
-            stream.synchronize()
-        self.replay = self._graph.replay
+            self._graph = self._capture(stream, side)
         self.size = needed + 2 * self._memory.nbytes + sum(t.nbytes for t in self.outputs)
+        self._device = device
+
+    def _capture(
+        self, stream: torch.cuda.Stream, side: torch.cuda.Stream
+    ) -> torch.cuda.CUDAGraph | None:
+        """None if TensorRT-RTX says that it cannot be done, as with a branch on values."""
+        capturable = getattr(self._context, "is_stream_capturable", None)
+        if capturable and not capturable(stream.cuda_stream):
+            return None
+        graph = torch.cuda.CUDAGraph()
+        # Not `torch.cuda.graph`: it synchronizes the device and empties the allocator's cache.
+        with IN_REQUEST:
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                self._enqueue(stream, side)
+            finally:
+                graph.capture_end()
+        graph.replay()
+        stream.synchronize()
+        return graph
+
+    def replay(self) -> None:
+        """Run on the caller's current stream."""
+        if self._graph is not None:
+            self._graph.replay()
+            return
+        with torch.cuda.device(self._device):
+            stream = torch.cuda.current_stream()
+            self._enqueue(stream, stream)
 
     def _enqueue(self, stream: torch.cuda.Stream, side: torch.cuda.Stream) -> None:
         """The guards and the reset run beside the engine, not before and after it."""

@@ -16,6 +16,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from servetune.backends import graph
 
 _READ_AS_THEY_LIE = {("MatMul", 1), ("Gemm", 1), ("Gather", 0)}
+_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)  # it would narrow a DOUBLE
 _FEWEST_VALUES = 1024
 
 
@@ -48,7 +49,7 @@ def _shareable(model: ModelProto) -> list[TensorProto]:
         tensor
         for tensor in main.initializer
         if tensor.name in read
-        and tensor.data_type in graph.FLOATS
+        and tensor.data_type in _TYPES
         and len(tensor.dims) == 2
         and math.prod(tensor.dims) >= _FEWEST_VALUES
     ]
