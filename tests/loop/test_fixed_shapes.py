@@ -41,10 +41,10 @@ def tried(monkeypatch):
 
 def test_a_few_shapes_hold_every_call_and_more_follow(rig, tried, monkeypatch):
     monkeypatch.setattr(buckets, "_FIRST_PLANS", 1)
-    status = rig("Bert").tune(400)
+    status = rig("Text").tune(400)
     assert {report["verdict"] for report in candidates(status).values()} == {"pass"}
-    assert tried["fp32"].buckets == ((1, 32), (8, 48))
-    assert tried["fp32+pad"].buckets[-4:] == ((1, 16), (1, 24), (1, 32), (8, 48))
+    assert tried["fp32"].buckets == ((1, 32), (8, 64))
+    assert tried["fp32+pad"].buckets[-4:] == ((1, 16), (1, 24), (1, 32), (8, 64))
 
 
 def test_lengths_that_cannot_be_padded_or_held(rig, tried, monkeypatch):
