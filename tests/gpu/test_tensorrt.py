@@ -175,7 +175,7 @@ def test_case_8_a_rare_input_that_overflows_fp16_goes_to_the_original(rig):
 
 
 def test_a_branch_on_values_in_torchscript_is_kept(rig):
-    worker = rig("ScriptedBranch", device="cuda", precisions=["fp32"])
+    worker = rig("Scripted", device="cuda", precisions=["fp32"])
     worker.tune(400)
     for value in (1.0, -1.0, 1.0):
         assert (

@@ -173,15 +173,6 @@ class BranchesOnValues(Classifier):
         return super().forward(x) if x.sum() > 0 else -super().forward(x)
 
 
-class ScriptedBranch(Classifier):
-    def forward(self, x):
-        scores = 8 * self.classifier(self.body(x))
-        return scores if bool(x.sum() > 0) else -scores
-
-    def finished(self):
-        return torch.jit.script(self)
-
-
 class SlicesByInput(Classifier):
     def forward(self, x, count):
         return super().forward(x)[:, : int(count)].sum(1)
