@@ -62,7 +62,7 @@ def _listed(value: Any) -> Any:
 
 Word = BeforeValidator(_word)
 Precision = Annotated[Literal["fp32", "fp16", "bf16", "int8", "fp8"], Word]
-Kind = Annotated[Literal["scores", "embedding", "values", "exact"], Word]
+Kind = Annotated[Literal["scores", "labels", "embedding", "values", "exact"], Word]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(ge=0)]
 Share = Annotated[float, BeforeValidator(_share), Field(ge=0, le=1)]
 Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
@@ -82,6 +82,7 @@ class GateSettings(_Section):
     max_probability_shift: Share = 0.05
     min_cosine: Share = 0.99
     min_row_cosine: Share = 0.9
+    min_neighbours: Share = 0.97
     max_error: Amount = 0.05
     min_equal: Share = 0.99
     outputs: dict[str, Kind] = {}
@@ -108,6 +109,7 @@ class Settings(_Section):
     max_profiles: Annotated[Count, Field(le=32)] = 4
     engine_memory: Size = ByteSize(2 * 10**9)
     padding_unused: bool = False
+    close_calls: Share = 0.03
     gate: GateSettings = GateSettings()
 
     builder: Annotated[str, Field(pattern=_RAY)] | None = None
