@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from servetune.accuracy.verdict import DECISIVE_ROWS
+from servetune.accuracy.verdict import DECISIVE_ROWS, RULES
 from servetune.data import Data
 from servetune.host import usable_cores
 from servetune.settings import Settings
@@ -17,6 +17,7 @@ from servetune.traffic.reservoir import Entry
 from servetune.traffic.rows import HELD_OUT_SHARE
 
 FRESH_ROWS = "fresh rows"
+NEW_RULES = "the gate has new rules"
 BUILDER_NICENESS = 10
 """A tenth of a contested core. At the very lowest priority a busy server is never tuned."""
 MOST_FAILURES = 3
@@ -26,6 +27,8 @@ _FIRST_RETRY = 5.0
 _LONGEST_WAIT = 86400.0
 _QUIET = 10.0  # seconds without a new row, after which more are not worth waiting for
 _FEWEST_FRESH = 32
+_FRESH_RARE = 8
+_FEWEST_ROWS = 8  # to build from, when no more will come
 
 
 class Drift(NamedTuple):
@@ -39,6 +42,8 @@ class Traffic(NamedTuple):
     signature: str
     entries: Sequence[Entry]
     drift: Drift | None = None
+    repeats: int = 0
+    """Calls since the last one that had a new row."""
 
     def rows(self, since: float = 0.0) -> int:
         return sum(entry.new_rows for entry in self.entries if entry.time >= since)
@@ -113,22 +118,20 @@ def _step(traffic: Traffic, snapshot: Snapshot, settings: Settings) -> tuple[str
     if attempt and attempt.final:
         return Wait(f"Not tuned: {attempt.reason}")
     published = snapshot.current.engine(snapshot.current.published)
-    served = bool(published and published.route(traffic.signature))
+    served = published.route(traffic.signature) if published else None
 
     def when(trigger: str, task: Task, pause: float, about: str) -> tuple[str, Task] | Wait:
-        rows = traffic.rows(task.since)
-        if not _enough(rows, traffic, task.since, settings):
-            return Wait(f"{about} Recording: {rows} of {settings.min_samples} rows so far.")
+        if lacking := _lacking(traffic, task.since, snapshot.now, settings):
+            return Wait(f"{about} {lacking.why}".strip())
         left = (attempt.time if attempt else 0) + min(pause, _LONGEST_WAIT) - snapshot.now
         return Wait(f"{about} The next build is in {_span(left)}.") if left > 0 else (trigger, task)
 
     if attempt is None and not served:
-        enough = _enough(traffic.rows(), traffic, 0.0, settings)
-        return ("enough samples", task) if enough else _recording(traffic.rows(), settings)
+        return when("enough samples", task, 0, "")
     attempt = attempt or Attempt(outcome="kept")
     backed_off = settings.cooldown * 2 ** min(attempt.setbacks, 20)
 
-    ban = snapshot.current.bans[-1] if snapshot.current.bans else None
+    ban = next((b for b in reversed(snapshot.current.bans) if b.concerns(traffic.signature)), None)
     was_served = attempt.outcome in ("published", "kept")
     if ban and not served and (was_served or ban.time > attempt.time):
         about = f"Engine {ban.engine} is out of service: {ban.reason}"
@@ -140,6 +143,12 @@ def _step(traffic: Traffic, snapshot: Snapshot, settings: Settings) -> tuple[str
         return when("engine withdrawn", fresh, backed_off, about)
     if attempt.outcome in ("failed", "skipped"):
         return when("retry", task, _retry_after(attempt), attempt.reason)
+    routes = [pending.route for pending in attempt.pending] + ([served] if served else [])
+    if any(route.gated < RULES for route in routes):
+        if traffic.rows() >= 2 * (attempt.scarce or 0):
+            return when(NEW_RULES, task, 0, "It will be gated again, under this release's rules.")
+    elif attempt.scarce and traffic.rows() >= max(settings.min_samples, 2 * attempt.scarce):
+        return "enough samples", task
     if traffic.drift and traffic.drift.since >= attempt.time:
         cause, since = traffic.drift
         return when(cause, task.but(since=since), backed_off, f"Drift: {cause}.")
@@ -147,13 +156,48 @@ def _step(traffic: Traffic, snapshot: Snapshot, settings: Settings) -> tuple[str
         return FRESH_ROWS, task
     if was_served and not served:
         return when("engine lost", task, _FIRST_RETRY, "The published engine is lost.")
-    return Wait(attempt.reason if served or attempt.pending else f"Not tuned: {attempt.reason}")
+    if attempt.pending and _is_repetitive(traffic, settings):
+        return Wait(
+            f"{'' if served else 'Not tuned: '}{attempt.pending[0].route.label} stays undecided "
+            f"while traffic repeats the same {traffic.rows()} rows. To decide on those, widen the "
+            "limits in servetune.gate, or add fp32 to servetune.precisions."
+        )
+    if attempt.pending:
+        return Wait(f"{attempt.reason} More rows will decide it.")
+    return Wait(attempt.reason if served else f"Not tuned: {attempt.reason}")
 
 
-def _enough(rows: int, traffic: Traffic, since: float, settings: Settings) -> bool:
-    """Also true when large samples fill their allowance before there are `min_samples`."""
-    sizes = [entry.size for entry in traffic.entries if entry.time >= since]
-    return rows >= settings.min_samples or sum(sizes) > 0.8 * settings.max_sample_bytes
+def _is_repetitive(traffic: Traffic, settings: Settings) -> bool:
+    return traffic.repeats >= max(settings.min_samples, 100)
+
+
+def _lacking(traffic: Traffic, since: float, now: float, settings: Settings) -> Wait | None:
+    """None if there are `min_samples` rows, or as many as there will ever be."""
+    entries = [entry for entry in traffic.entries if entry.time >= since]
+    rows, wanted = sum(entry.new_rows for entry in entries), settings.min_samples
+    if rows >= wanted:
+        return None
+    if not entries:
+        return _recording(rows, settings)
+    for sizes, room in (
+        ([entry.size for entry in entries], settings.max_sample_bytes),
+        ([entry.rows for entry in entries], settings.max_samples),
+    ):
+        if sum(sizes) + max(sizes) > room:
+            return None
+    if sum(entry.size for entry in entries) > 0.8 * settings.max_sample_bytes:
+        return None
+    lived = (now - min(entry.time for entry in entries)) / settings.max_sample_age
+    if _is_repetitive(traffic, settings):
+        cause, remedy = f"traffic repeats the same {rows} rows", "lower servetune.min_samples"
+    elif lived > 0.5 and rows < lived * wanted / 0.8:
+        cause = f"at this rate samples expire before there are {wanted} rows"
+        remedy = "raise servetune.max_sample_age, or lower min_samples"
+    else:
+        return _recording(rows, settings)
+    if rows >= _FEWEST_ROWS:
+        return None
+    return Wait(f"Not tuned yet: {cause}. To build from {rows}, {remedy}.")
 
 
 def _retry_after(attempt: Attempt) -> float:
@@ -161,11 +205,17 @@ def _retry_after(attempt: Attempt) -> float:
 
 
 def _worth_judging(traffic: Traffic, attempt: Attempt, now: float) -> bool:
-    fresh = traffic.rows(attempt.judged) * HELD_OUT_SHARE
+    """Each judging loads the model, so it waits for enough rows to make a difference."""
+    entries = [entry for entry in traffic.entries if entry.time >= attempt.judged]
+    fresh = sum(entry.new_rows for entry in entries) * HELD_OUT_SHARE
     judged = max(pending.evidence.rows for pending in attempt.pending)
+    if judged >= DECISIVE_ROWS:  # what is undecided by now is a rare outcome
+        rare = sum(entry.boost > 0 and entry.new_rows > 0 for entry in entries)
+        return fresh >= DECISIVE_ROWS or (rare >= _FRESH_RARE and fresh >= 8 * _FEWEST_FRESH)
     quiet = now - max((entry.time for entry in traffic.entries), default=now) > _QUIET
     wanted = min(judged / (8 if quiet else 2), 1.05 * (DECISIVE_ROWS - judged))
-    return fresh >= max(_FEWEST_FRESH, wanted)
+    held = traffic.rows() * HELD_OUT_SHARE  # large or slow calls never leave many at once
+    return fresh >= max(1, min(max(_FEWEST_FRESH, wanted), held / 2))
 
 
 def _span(seconds: float) -> str:
@@ -191,6 +241,10 @@ class Job(Data):
     """Signatures, by their number of calls."""
     inner: tuple[str, ...] = ()
     """The modules that are a part of a larger one, which works on with their outputs."""
+    rest: dict[str, float] = {}
+    """By module: what the handler spends outside it, in units of the original's time."""
+    outputs: tuple[str, ...] | None = None
+    """The names of the outputs of all the modules, if each has been called."""
     model_dir: str
     gpu_id: int | None
     batch_size: int | None

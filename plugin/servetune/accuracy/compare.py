@@ -11,7 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from servetune.accuracy.decisions import Decided, decided, label_logits
 from servetune.accuracy.rules import Answer, Rule
+
+_TOSS_UP = 0.1  # logits: a probability of 47.5% to 52.5%
 
 
 class Cost(NamedTuple):
@@ -23,8 +26,9 @@ class Comparison(NamedTuple):
     """One row of one output."""
 
     costs: dict[str, Cost]
-    picks: tuple[np.ndarray, np.ndarray] | None = None
-    """The original's and the candidate's classes, where the output has fixed classes."""
+    decisions: Sequence[Decided] = ()
+    embeddings: tuple[np.ndarray, np.ndarray] | None = None
+    """The original's and the candidate's, each as one vector."""
 
 
 def fault(rule: Rule, original: np.ndarray, candidate: np.ndarray) -> str | None:
@@ -45,28 +49,38 @@ def compare_row(
     if original.size == 0:
         return Comparison({})
     if rule.kind == "exact":
-        return Comparison({"unequal": Cost(float(np.mean(original != candidate)), 1.0)})
+        unequal = {"unequal": Cost(float(np.mean(original != candidate)), 1.0)}
+        if original.size > 1 or original.dtype.kind == "f":
+            return Comparison(unequal)
+        kept, nothing = np.ravel(original == candidate), np.zeros(1)
+        outcomes = np.ravel(original).astype(np.int64)
+        return Comparison(unequal, [Decided(rule.name, 0, outcomes, kept, nothing, nothing)])
 
     a, b = (_vectors(rule, array) for array in (original, candidate))
     spread = np.array(rule.spread) if len(rule.spread) == a.shape[1] else np.mean(rule.spread)
     error = float(np.sqrt(np.mean(((a - b) / spread) ** 2)))
     costs = {"distance": Cost(error, error)}
-    picks = None
     if rule.kind in ("values", "unclear"):
         costs["error"] = Cost(error, 2 * error)
-    if rule.kind in ("scores", "unclear"):
+    if rule.picks_class:
         costs |= _scores(rule, a, b)
-        if not (rule.masked and original.ndim == 1):
-            picks = (a.argmax(axis=1), b.argmax(axis=1))
+    if rule.picks_labels:
+        costs |= _labels(rule, a, b)
     if rule.kind == "embedding":
-        costs |= _embedding(a, b, pooled=original.ndim == 2)
-    return Comparison(costs, picks)
+        pooled = original.ndim == 2
+        whole = (a.mean(axis=0), b.mean(axis=0)) if pooled else (a.ravel(), b.ravel())
+        return Comparison(costs | _embedding(a, b, whole, pooled), embeddings=whole)
+    found = list(decided(rule, a, b))
+    if rule.masked and original.ndim == 1 and rule.picks_class:
+        # The classes are positions, and none of those is an outcome of its own.
+        found = [one._replace(width=1, outcomes=0 * one.outcomes) for one in found]
+    return Comparison(costs, found)
 
 
 def distances(
-    rules: Sequence[Rule], original: Answer, candidate: Sequence[np.ndarray]
+    rules: Sequence[Rule], original: Answer, candidate: Sequence[np.ndarray], worst: bool = False
 ) -> list[float]:
-    """For each output, the error of a whole call in spreads: the median of its rows.
+    """For each output, the error of a whole call in spreads: its median row's, or its `worst`.
 
     Infinite where there is a fault. This is the check for a handful of calls, too few for the
     gate: corners and spot checks.
@@ -78,12 +92,12 @@ def distances(
             continue
         masks = [None] * len(a) if original.mask is None else original.mask
         rows = [compare_row(rule, *row).costs for row in zip(a, b, masks, strict=True)]
-        found = [cost.value for row in rows for k, cost in row.items() if k in _DISTANCES]
-        result.append(float(np.median(found)) if found else 0.0)
+        found = [cost.value for row in rows for k, cost in row.items() if k in DISTANCES]
+        result.append(float(max(found) if worst else np.median(found)) if found else 0.0)
     return result
 
 
-_DISTANCES = ("distance", "unequal")
+DISTANCES = ("distance", "unequal")
 
 
 def _vectors(rule: Rule, row: np.ndarray) -> np.ndarray:
@@ -111,15 +125,27 @@ def _scores(rule: Rule, a: np.ndarray, b: np.ndarray) -> dict[str, Cost]:
     }
 
 
+def _labels(rule: Rule, a: np.ndarray, b: np.ndarray) -> dict[str, Cost]:
+    x, y = label_logits(rule, a), label_logits(rule, b)
+    # If the scores are classes after all, many lie near zero, and their signs mean nothing.
+    meant = np.abs(x) >= (_TOSS_UP if rule.also_labels else 0)
+    changed = float((meant & ((x > 0) != (y > 0))).any(axis=1).mean())
+    p, q = (0.5 + 0.5 * np.tanh(logits / 2) for logits in (x, y))
+    shift = float(np.abs(p - q).max(axis=1).mean())
+    costs = {"other_labels": Cost(changed, min(1.0, 4 * float(np.abs(x - y).max())))}
+    return costs | ({"shift": Cost(shift, min(1.0, 2 * shift))} if rule.kind == "labels" else {})
+
+
 def _cosine_gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     sizes = np.linalg.norm(a, axis=-1), np.linalg.norm(b, axis=-1)
     cosine = (a * b).sum(axis=-1) / np.maximum(sizes[0] * sizes[1], 1e-300)
     return np.where((sizes[0] == 0) & (sizes[1] == 0), 0.0, np.maximum(0.0, 1 - cosine))
 
 
-def _embedding(a: np.ndarray, b: np.ndarray, pooled: bool) -> dict[str, Cost]:
-    whole_a, whole_b = (x.mean(axis=0) if pooled else x.ravel() for x in (a, b))
-    gap = float(_cosine_gap(whole_a, whole_b))
+def _embedding(
+    a: np.ndarray, b: np.ndarray, whole: tuple[np.ndarray, np.ndarray], pooled: bool
+) -> dict[str, Cost]:
+    gap = float(_cosine_gap(*whole))
     size, other = float(np.linalg.norm(a)), float(np.linalg.norm(b))
     norm = abs(other - size) / max(size, other, 1e-300)
     costs = {"cosine_gap": Cost(gap, 2 * gap), "norm_error": Cost(norm, 2 * norm)}

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, PrivateAttr
 
-from servetune.accuracy.compare import Cost, compare_row, fault
+from servetune.accuracy.compare import DISTANCES, Cost, compare_row, fault
+from servetune.accuracy.decisions import Decided
+from servetune.accuracy.neighbours import Pool
+from servetune.accuracy.outcomes import Record
 from servetune.accuracy.rules import Answer, Rule
 
 Metric = Callable[[dict[str, np.ndarray], dict[str, np.ndarray]], float]
 """A user's own cost of one row, from the original's and the candidate's outputs by name."""
 
 METRIC = "metric"
+NEIGHBOURS = "lost_neighbours"
+
+_MOST_OUTCOMES = 4096
 
 
 class Tally(BaseModel):
@@ -26,13 +32,14 @@ class Tally(BaseModel):
     worst: float = 0.0
     could_be: float = 0.0
 
-    def add(self, cost: Cost) -> None:
+    def add(self, cost: Cost, typical: bool = True) -> None:
         value = min(cost.value, 1e30)
-        self.rows += 1
-        self.total += value
-        self.squares += value**2
         self.worst = max(self.worst, value)
-        self.could_be = max(self.could_be, min(cost.could_be, 1e30))
+        if typical:
+            self.rows += 1
+            self.total += value
+            self.squares += value**2
+            self.could_be = max(self.could_be, min(cost.could_be, 1e30))
 
     @property
     def mean(self) -> float:
@@ -48,14 +55,24 @@ class Tally(BaseModel):
 
 
 class Evidence(BaseModel):
-    """Everything that a verdict rests on."""
+    """Everything that a verdict rests on.
+
+    A typical row came by chance alone. One that was favoured, for being rare, counts for its
+    outcome and as a worst row, but has no weight in a mean.
+    """
 
     rows: int = 0
+    """The typical ones."""
     tallies: dict[str, dict[str, Tally]] = {}
     """By output, then by measure."""
+    outcomes: dict[str, dict[int, Record]] = {}
+    """By reading, then by the original's outcome."""
+    widths: dict[str, int] = {}
+    """By reading."""
     classes: dict[str, dict[int, tuple[int, float]]] = {}
-    """By output, then by the original's class: rows, and how many of them agreed."""
+    """Only in what the first gate stored."""
     fault: str | None = None
+    _pools: dict[str, Pool] = PrivateAttr(default_factory=dict)
 
     def add(
         self,
@@ -64,22 +81,31 @@ class Evidence(BaseModel):
         candidate: Sequence[np.ndarray],
         rows: Sequence[int] | None = None,
         metric: Metric | None = None,
+        *,
+        typical: bool = True,
+        expected: Mapping[str, float] | None = None,
     ) -> None:
-        """Compare the given rows of one call, by default all. Arrays have their rows first."""
+        """Compare the given rows of one call, by default all. Arrays have their rows first.
+
+        An engine that serves comes with the `expected` error of each reading: a decision that
+        changes within it is not lost to its outcome. Its neighbours are not sought.
+        """
         outputs = list(zip(rules, original.outputs, candidate, strict=True))
         faults = [found for output in outputs if (found := fault(*output))]
         if faults:
             self.fault = self.fault or faults[0]
             return
         for row in range(len(candidate[0])) if rows is None else rows:
-            self.rows += 1
+            self.rows += typical
             mask = None if original.mask is None else original.mask[row]
             for rule, a, b in outputs:
-                costs, picks = compare_row(rule, a[row], b[row], mask)
+                costs, decisions, embeddings = compare_row(rule, a[row], b[row], mask)
                 for measure, cost in costs.items():
-                    self._tally(rule.name, measure).add(cost)
-                if picks is not None:
-                    self._count_classes(rule.name, *picks)
+                    self._tally(rule.name, measure).add(cost, typical)
+                for decided in decisions:
+                    self._count(decided, (expected or {}).get(decided.reading, 0.0))
+                if embeddings and typical and expected is None:
+                    self._pools.setdefault(rule.name, Pool()).add(*embeddings)
             if metric:
                 value = float(
                     metric(
@@ -90,14 +116,44 @@ class Evidence(BaseModel):
                 if not math.isfinite(value):
                     self.fault = self.fault or f"the metric function returned {value}"
                     return
-                self._tally("", METRIC).add(Cost(value, 2 * abs(value)))
+                self._tally("", METRIC).add(Cost(value, 2 * abs(value)), typical)
+
+    def share_pools(self, other: Evidence) -> None:
+        """Seek neighbours among the other's rows too."""
+        self._pools = other._pools
+
+    def search_neighbours(self) -> None:
+        """Bring that tally up to date. It is over all rows at once, so it is made anew."""
+        for output, pool in self._pools.items():
+            if (shares := pool.search()) is not None:
+                tally = self.tallies.setdefault(output, {})[NEIGHBOURS] = Tally()
+                for share in shares.tolist():
+                    tally.add(Cost(share, 2 * share))
+
+    def distances(self) -> list[Tally]:
+        """For each output, how far its rows are from the original's."""
+        return [t for by in self.tallies.values() for k, t in by.items() if k in DISTANCES]
+
+    def margin_errors(self) -> dict[str, float]:
+        """For each reading, the most that a margin has changed."""
+        found = {
+            k: max((r.error for r in by.values()), default=0) for k, by in self.outcomes.items()
+        }
+        return {reading: error for reading, error in found.items() if error > 0}
 
     def _tally(self, output: str, measure: str) -> Tally:
         measures = self.tallies.setdefault(output, {})
         return measures.get(measure) or measures.setdefault(measure, Tally())
 
-    def _count_classes(self, output: str, original: np.ndarray, candidate: np.ndarray) -> None:
-        counts = self.classes.setdefault(output, {})
-        for label in np.unique(original).tolist():
-            rows, agreed = counts.get(label, (0, 0.0))
-            counts[label] = rows + 1, agreed + float(np.mean(candidate[original == label] == label))
+    def _count(self, decided: Decided, expected: float) -> None:
+        """The positions of a row that have the same outcome count as one, by their means."""
+        reading, width, outcomes, kept, margins, errors = decided
+        records, self.widths[reading] = self.outcomes.setdefault(reading, {}), width
+        lost = ~kept & (np.abs(errors) >= expected)
+        found, index, sizes = np.unique(outcomes, return_inverse=True, return_counts=True)
+        columns = lost, margins, np.maximum(-errors, 0), np.abs(errors)
+        means = [(np.bincount(index, column, len(found)) / sizes).tolist() for column in columns]
+        for outcome, gone, margin, harm, error in zip(found.tolist(), *means, strict=True):
+            if outcome in records or len(records) < _MOST_OUTCOMES:
+                row = Record(1, gone, margin, harm, harm**2, error)
+                records[outcome] = records.get(outcome, Record()).plus(row)

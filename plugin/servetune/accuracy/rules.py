@@ -12,11 +12,14 @@ import numpy as np
 from servetune.data import Data
 from servetune.errors import Untunable
 
-Kind = Literal["scores", "embedding", "values", "exact", "unclear"]
+Kind = Literal["scores", "labels", "embedding", "values", "exact", "unclear"]
+Squash = Literal["softmax", "sigmoid"]
 
 _SCORE_NAMES = re.compile(r"logit|score|prob")
 _EMBEDDING_NAMES = re.compile(r"hidden|embed|pooler|feature")
 _MAX_COLUMNS = 64  # up to this many, each column of an output has a spread of its own
+_CENTRED = 0.4  # of the row means that independent scores would have
+_WIDE, _VERY_WIDE = 20, 100
 
 
 class Answer(NamedTuple):
@@ -38,6 +41,18 @@ class Rule(Data):
     probabilities: bool = False
     masked: bool = False
     """Axis 1 runs over the positions of the mask."""
+    also_labels: bool = False
+    """The handler may take each score as a yes or a no, so it must pass as labels too."""
+    sigmoids: bool = False
+    """The values lie from 0 to 1 without adding up to 1, so a label is on above 0.5."""
+
+    @property
+    def picks_class(self) -> bool:
+        return self.kind in ("scores", "unclear")
+
+    @property
+    def picks_labels(self) -> bool:
+        return self.kind == "labels" or self.also_labels
 
 
 def infer_rules(
@@ -45,21 +60,28 @@ def infer_rules(
     answers: Sequence[Answer],
     kinds: Mapping[str, Kind] | None = None,
     class_counts: Collection[int] = (),
+    squash: Squash | None = None,
 ) -> tuple[Rule, ...]:
     """A rule for each output, from its name and the original's answers.
 
-    `kinds` overrides by name. `class_counts` are the widths of the model's classifier layers.
+    `kinds` overrides by name. `class_counts` are the widths of the model's classifier layers,
+    and `squash` is what the model says is done with its scores.
     """
-    for name in (kinds or {}).keys() - set(names):
-        nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
-        raise Untunable(
-            f"servetune.gate.outputs names {name!r} but the outputs are {', '.join(names)}. "
-            f"Did you mean {nearest}?"
-        )
+    check_names(kinds or (), names)
     return tuple(
-        _rule(name, index, answers, (kinds or {}).get(name), class_counts)
+        _rule(name, index, answers, (kinds or {}).get(name), class_counts, squash)
         for index, name in enumerate(names)
     )
+
+
+def check_names(given: Collection[str], names: Sequence[str]) -> None:
+    """Raises Untunable if `gate.outputs` names an output that there is not."""
+    for name in sorted(set(given) - set(names)):
+        nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
+        raise Untunable(
+            f"servetune.gate.outputs names {name!r} but the outputs are "
+            f"{', '.join(dict.fromkeys(names))}. Did you mean {nearest}?"
+        )
 
 
 def _rule(
@@ -68,6 +90,7 @@ def _rule(
     answers: Sequence[Answer],
     kind: Kind | None,
     class_counts: Collection[int],
+    squash: Squash | None,
 ) -> Rule:
     arrays = [answer.outputs[index] for answer in answers]
     masks = [answer.mask for answer in answers]
@@ -84,7 +107,8 @@ def _rule(
     width = columns.shape[1]
     chooses = rank >= 2 and (width > 1 or arrays[0].shape[axis] > 1)
     probabilities = bool(width > 1 and columns.min() >= 0 and _near_one(columns.sum(axis=1)))
-    label = name.lower()
+    sigmoids = bool(not probabilities and columns.min() >= 0 and columns.max() <= 1)
+    label, given = name.lower(), kind is not None
     if kind is None:
         if chooses and (probabilities or _SCORE_NAMES.search(label)):
             kind = "scores"
@@ -96,9 +120,16 @@ def _rule(
             kind = "scores"
         else:
             kind = "unclear" if chooses and rank == 2 and "box" not in label else "values"
-    if kind == "scores" and not probabilities and columns.min() >= 0 and columns.max() <= 1:
-        # Sigmoid outputs: a softmax over them would flatten every difference.
-        kind = "unclear"
+    also_labels = False
+    if not given and not probabilities and not (masked and rank == 2):
+        if kind == "scores" and squash == "sigmoid":
+            kind = "labels"
+        elif kind in ("scores", "unclear"):
+            also_labels = sigmoids or not (squash or _is_for_softmax(columns))
+        elif kind == "values" and not chooses and "box" not in label:
+            also_labels = rank <= 2 or bool(_SCORE_NAMES.search(label)) or 1 in class_counts
+    if kind == "scores" and sigmoids:
+        kind = "unclear"  # a softmax over them would flatten every difference
     if kind in ("scores", "unclear", "embedding") and not chooses:
         kind = "values"
     return Rule(
@@ -108,7 +139,22 @@ def _rule(
         axis=axis,
         probabilities=probabilities,
         masked=masked,
+        also_labels=also_labels,
+        sigmoids=sigmoids,
     )
+
+
+def _is_for_softmax(logits: np.ndarray) -> bool:
+    """Whether the values show that their signs decide nothing."""
+    width, on = logits.shape[1], (logits > 0).sum(axis=1)
+    if _near_one(np.exp(np.minimum(logits, 1)).sum(axis=1)) and not on.any():
+        return True  # log-probabilities
+    # Softmax's gradients add up to zero, so training leaves each row's mean near it.
+    if np.mean(logits.mean(axis=1) ** 2) < _CENTRED**2 * np.mean(logits**2) / width:
+        return True
+    # As labels, many scores would be mostly guesses, or never two at a time.
+    guesses = width > _WIDE and np.median(np.abs(logits)) < 1
+    return bool(guesses or (width >= _VERY_WIDE and np.mean(on > 1) < 0.1))
 
 
 def _columns(arrays: Sequence[np.ndarray], axis: int, over_positions: bool) -> np.ndarray:

@@ -6,21 +6,25 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from servetune.accuracy.evidence import METRIC, Evidence
+from servetune.accuracy import outcomes
+from servetune.accuracy.evidence import METRIC, NEIGHBOURS, Evidence
 from servetune.settings import GateSettings
 
 Outcome = Literal["pass", "refuse", "undecided"]
 
+RULES = 2
+"""Counts the sets of rules that there have been. An engine that passed an earlier one is gated
+again."""
 DECISIVE_ROWS = 1000
+SAME = 0.05
+"""In spreads, the most that a row may be off and still be the same answer."""
 _FEWEST_ROWS = 32
 _GATE_Z = 2.33
 _SHADOW_Z = 3.7  # a serving engine is looked at again and again
 _MAX_NORM_ERROR = 0.05
 _POSITION_SLACK = 5  # times the pooled limit
 _WORST_ROW_SLACK = 10  # times the limit of the mean
-_CLASS_AGREEMENT = 0.75
-_CLASS_ROWS = 5  # for a class to count at all
-_CLASS_DECISIVE_ROWS = 30
+_LABEL_SLACK = 2  # times the loss of accuracy: about half of all changes are for the better
 
 
 class Verdict(NamedTuple):
@@ -48,6 +52,8 @@ def _checks(gate: GateSettings) -> dict[str, _Check]:
         "loss": _Check("estimated_loss_points", gate.max_accuracy_loss / 100, scale=100),
         "disagreement": _Check("agreement", 1 - gate.min_agreement, 1, -1),
         "shift": _Check("probability_shift", gate.max_probability_shift),
+        "other_labels": _Check("same_labels", _LABEL_SLACK * gate.max_accuracy_loss / 100, 1, -1),
+        NEIGHBOURS: _Check("neighbours", 1 - gate.min_neighbours, 1, -1),
         "cosine_gap": _Check("cosine", gap, 1, -1, worst=1 - gate.min_row_cosine),
         "position_gap": _Check("position_cosine", _POSITION_SLACK * gap, 1, -1),
         "norm_error": _Check("norm_error", _MAX_NORM_ERROR),
@@ -57,30 +63,43 @@ def _checks(gate: GateSettings) -> dict[str, _Check]:
     }
 
 
-def judge(evidence: Evidence, gate: GateSettings, *, serving: bool = False) -> Verdict:
+def judge(
+    evidence: Evidence, gate: GateSettings, *, serving: bool = False, lossless: bool = False
+) -> Verdict:
     """Judge a candidate, or with `serving` an engine that has already passed.
 
     A candidate passes or is refused early only when a confidence bound is clear of the limit;
     from DECISIVE_ROWS on, the estimate decides. A serving engine is refused only by a bound.
+    A `lossless` candidate must give the same answer on every row, and a few rows show that.
     """
+    evidence.search_neighbours()
     figures: dict[str, float] = {}
-    findings = list(_findings(evidence, gate, serving, figures))
+    z = _SHADOW_Z if serving else _GATE_Z
+    decisive = lossless or (evidence.rows >= DECISIVE_ROWS and not serving)
+    findings = list(_means(evidence, gate, z, decisive, figures))
+    if lossless:
+        findings += _differences(evidence)
+    else:
+        findings += _outcomes(evidence, outcomes.Limit(1 - gate.min_agreement, z, decisive))
     if evidence.fault:
         return Verdict("refuse", evidence.fault, figures)
     for outcome in ("refuse", "undecided"):
         for found, reason in findings:
             if found == outcome:
                 return Verdict(found, f"{reason}, on {evidence.rows} rows", figures)
-    if evidence.rows < _FEWEST_ROWS:
+    if evidence.rows < (1 if lossless else _FEWEST_ROWS):
         return Verdict("undecided", f"only {evidence.rows} held-out rows so far", figures)
     return Verdict("pass", f"within every limit on {evidence.rows} held-out rows", figures)
 
 
-def _findings(
-    evidence: Evidence, gate: GateSettings, serving: bool, figures: dict[str, float]
-) -> Iterator[tuple[Outcome, str]]:
-    z = _SHADOW_Z if serving else _GATE_Z
-    decisive = evidence.rows >= DECISIVE_ROWS and not serving
+def proves_outcomes(evidence: Evidence, gate: GateSettings) -> bool:
+    """Whether every outcome is clear of its limit, whatever the other measures say."""
+    return not any(_outcomes(evidence, outcomes.Limit(1 - gate.min_agreement, _GATE_Z, False)))
+
+
+def _means(
+    evidence: Evidence, gate: GateSettings, z: float, decisive: bool, figures: dict[str, float]
+) -> Iterator[outcomes.Finding]:
     checks = _checks(gate)
     for output, tallies in evidence.tallies.items():
         for measure, tally in tallies.items():
@@ -97,22 +116,19 @@ def _findings(
                 yield "refuse", found
             elif high > check.limit + 1e-12:
                 yield "undecided", f"{found}, too close to tell"
-    floor = min(_CLASS_AGREEMENT, gate.min_agreement)
-    for output, classes in evidence.classes.items():
-        # With many classes, some small one looks bad by chance: ask more of the bound.
-        strict = z + math.sqrt(2 * math.log(max(1, len(classes) / 2))) / 2
-        for label, (rows, agreed) in classes.items():
-            if rows < _CLASS_ROWS or agreed / rows >= floor:
-                continue
-            found = f"class {label} of {output} is kept in {agreed:.0f} of its {rows} rows"
-            if _wilson_upper(agreed / rows, rows, strict) < floor:
-                yield "refuse", found
-            elif not decisive:
-                yield "undecided", found
-            elif rows >= _CLASS_DECISIVE_ROWS:
-                yield "refuse", found
 
 
-def _wilson_upper(share: float, rows: int, z: float) -> float:
-    margin = z * math.sqrt(share * (1 - share) / rows + z**2 / (4 * rows**2))
-    return (share + z**2 / (2 * rows) + margin) / (1 + z**2 / rows)
+def _differences(evidence: Evidence) -> Iterator[outcomes.Finding]:
+    for output, tallies in evidence.tallies.items():
+        if "distance" in tallies and (worst := tallies["distance"].worst) > SAME:
+            yield "refuse", f"the worst row's {output} is {worst:.2g} standard deviations off"
+
+
+def _outcomes(evidence: Evidence, limit: outcomes.Limit) -> Iterator[outcomes.Finding]:
+    has_margins = any(evidence.widths.values())
+    for reading, records in evidence.outcomes.items():
+        width = evidence.widths[reading]
+        for found in outcomes.findings(reading, width, records, limit) if records else ():
+            # An integer beside scores is their decision, and their margins say more of it.
+            if width or not has_margins or found[0] == "refuse":
+                yield found

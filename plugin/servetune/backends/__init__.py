@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 ONNXRUNTIME = "onnxruntime"
 TENSORRT = "tensorrt"
 ENGINE_FILE = {ONNXRUNTIME: "model.onnx", TENSORRT: "model.plan"}
+SATURATION = "servetune.saturation"
+"""The last output of an engine with statically quantized activations."""
 
 
 def open_runner(

@@ -15,6 +15,13 @@ class TooLittleMemory(ServeTuneError):
     """The work is skipped, and tried again later."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch on the CPU, ONNX Runtime and TensorRT have no class of error for it."""
+    words = ("out of memory", "allocate memory", "bad_alloc", "gpu memory")
+    known = isinstance(error, MemoryError | torch.OutOfMemoryError | TooLittleMemory)
+    return known or any(word in str(error).lower() for word in words)
+
+
 def require_memory(device: torch.device, needed: int, purpose: str) -> None:
     if device.type == "cuda":
         kind, free = "GPU", torch.cuda.mem_get_info(device)[0]

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from servetune.backends import ENGINE_FILE, open_runner
+from servetune.backends import ENGINE_FILE, SATURATION, open_runner
 from servetune.backends.runner import Declined, Then
 from servetune.errors import ServeTuneError
+from servetune.model.cutter import Cutter
+from servetune.model.decisions import Decisions, to_host
 from servetune.model.structure import TENSOR, leaves, revive
-from servetune.store.manifests import Cut, Route
+from servetune.store.manifests import Route
 from servetune.traffic.counts import MAX_SHAPES
-from servetune.traffic.drift import OUTSIDE_PROFILES
-from servetune.traffic.layout import Layout, Shapes
+from servetune.traffic.drift import OUTSIDE_PROFILES, SATURATED
+from servetune.traffic.layout import Shapes
+from servetune.traffic.rows import has_trailing_padding
+
+ODD_MASK = "a mask of a kind that was not proved"
+
+# Each activation may saturate this many times what the gate saw, and this many steps more.
+_SATURATION_SLACK = 2.0, 0.01
 
 
 class LoadedRoute:
@@ -35,22 +44,40 @@ class LoadedRoute:
         )
         wanted = [*route.signature.names, *onnx_output_names(route)]
         found = [*self.runner.input_names, *self.runner.output_names]
-        if found != wanted:
+        self.measures_saturation = found[-1] == SATURATION
+        if found != wanted + [SATURATION] * self.measures_saturation:
             raise ServeTuneError(f"The engine has tensors {found} where {wanted} were exported.")
         self._dtypes: list[torch.dtype] = [getattr(torch, name) for name in route.outputs.dtypes]
         self._admitted: dict[Shapes, bool] = {}
-        self._cutter = route.cut and Cutter(route.cut, route.envelope.layout)
+        self.take(route)
+        self.meter: Callable[[np.ndarray], None] | None = None
+        """While the gate has set this, it is told each call's saturation, and none is declined."""
+
+    def take(self, route: Route) -> None:
+        """Go by what the gate has found. The route must have the same id."""
+        self.route, outputs = route, route.outputs
+        self.decisions = Decisions(outputs.rules, outputs.mask, route.margin_errors)
+        self._cutter = route.cut and Cutter(route.cut, route.envelope.layout, route.fillers)
+        times, more = _SATURATION_SLACK
+        self._saturation = times * np.array(route.saturation) + more if route.saturation else None
 
     def run(self, inputs: Sequence[Tensor], shapes: Shapes, then: Then | None = None) -> Any:
         """As `Runner.run`, with outputs in the original's dtypes."""
         self._admit(shapes)
-        cutter = self._cutter
+        route, cutter = self.route, self._cutter
+        mask = None if route.outputs.mask is None else inputs[route.outputs.mask]
         if cutter:
             inputs, length = cutter.cut(inputs)
             shapes = tuple([tensor.shape for tensor in inputs])
             self._admit(shapes)
+        saturation = None
 
         def restore(outputs: list[Tensor]) -> Any:
+            nonlocal mask, saturation
+            if self.measures_saturation:
+                saturation = to_host(outputs.pop())
+            if mask is not None and mask.is_cuda:
+                mask = to_host(mask)
             if cutter:
                 outputs = cutter.fill(outputs, length)
             for index, dtype in enumerate(self._dtypes):
@@ -58,7 +85,28 @@ class LoadedRoute:
                     outputs[index] = outputs[index].to(dtype)
             return then(outputs) if then else outputs
 
-        return self.runner.run(inputs, shapes, restore)
+        if route.row_by_row and (rows := next(shape[0] for shape in shapes if shape)) > 1:
+            result = restore(self._row_by_row(inputs, rows))
+        else:
+            result = self.runner.run(inputs, shapes, restore)
+        if mask is not None and not self._is_proved(mask.numpy()):
+            raise Declined(ODD_MASK)
+        if saturation is not None:
+            if self.meter:
+                self.meter(saturation.numpy())
+            elif self._saturation is not None and (saturation.numpy() > self._saturation).any():
+                raise Declined(SATURATED)
+        return result
+
+    def _is_proved(self, mask: np.ndarray) -> bool:
+        """What attention makes of a row with no real position depends on its kernel."""
+        if self.route.trailing_padding:
+            return has_trailing_padding(mask)
+        return bool(mask.any() if len(mask) == 1 else mask.any(axis=1).all())
+
+    def _row_by_row(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
+        calls = ([t[row : row + 1] if t.ndim else t for t in inputs] for row in range(rows))
+        return [torch.cat(parts) for parts in zip(*map(self.runner.run, calls), strict=True)]
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return self.run(inputs, tuple([tensor.shape for tensor in inputs]))
@@ -97,44 +145,3 @@ def onnx_output_names(route: Route) -> list[str]:
 def distinct_outputs(outputs: Sequence[str], inputs: Sequence[str]) -> list[str]:
     """Output names that no input has: in ONNX they share one namespace."""
     return [f"output.{name}" if name in inputs else name for name in outputs]
-
-
-class Cutter:
-    """Applies a `Cut` to tensors on the CPU."""
-
-    def __init__(self, cut: Cut, layout: Layout) -> None:
-        self._cut = cut
-        self._dims = [
-            (index, dim)
-            for index, dims in enumerate(layout.inputs.values())
-            for dim, axis in enumerate(dims)
-            if axis == cut.axis
-        ]
-
-    def cut(self, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], int]:
-        """The inputs without their common padding, and the length that they had."""
-        mask: Any = inputs[self._cut.mask].numpy()
-        rows, length = mask.shape
-        used = (mask[0] if rows == 1 else mask.any(axis=0)).nonzero()[0]
-        # With no real position at all, an answer may well depend on the padded length.
-        if not len(used) or (rows > 1 and not mask.any(axis=1).all()):
-            return inputs, length
-        keep = max(int(used[-1]) + 1, self._cut.shortest)
-        if keep >= length:
-            return inputs, length
-        inputs = list(inputs)
-        for index, dim in self._dims:
-            inputs[index] = inputs[index].narrow(dim, 0, keep)
-        return inputs, length
-
-    def fill(self, outputs: list[Tensor], length: int) -> list[Tensor]:
-        for index, dims in enumerate(self._cut.outputs):
-            if self._cut.axis in dims:
-                short = outputs[index]
-                shape = [
-                    length if d == self._cut.axis else s
-                    for d, s in zip(dims, short.shape, strict=True)
-                ]
-                outputs[index] = short.new_zeros(shape)
-                outputs[index][tuple(map(slice, short.shape))] = short
-        return outputs

@@ -6,7 +6,7 @@ import contextlib
 import statistics
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -62,12 +62,12 @@ class Adopter:
 
     def follow(self, current: Current, lanes: Sequence[Lane]) -> None:
         wanted = current.serving(self._settings.mode)
-        if self.engine and (wanted is None or current.banned(self.engine.id)):
-            self.drop(lanes)
+        if wanted is None or (self.engine and current.banned(self.engine.id)):
+            self.drop(lanes, but={route.id for route in wanted.routes} if wanted else ())
         key = wanted and wanted.id, current.reloads
         if wanted is None:
             self.reloads, self.problem = current.reloads, None
-        elif key == (self.engine and self.engine.id, self.reloads) and self._all_live(lanes):
+        elif (wanted, current.reloads) == (self.engine, self.reloads) and self._all_live(lanes):
             self.problem = None
         elif key != self._failed[0] or time.monotonic() >= self._failed[2]:
             try:
@@ -95,6 +95,7 @@ class Adopter:
                 key = route.signature.id
                 if route.id in reusable:
                     loaded[key] = reusable[route.id]
+                    loaded[key].take(route)
                     continue
                 require_memory(self._device, 2 * route.artifact.size, "a second engine")
                 folder = self._target.fetch(route.artifact)
@@ -108,17 +109,20 @@ class Adopter:
         for lane, live in swaps:
             lane.forced_misses = _FORCED_MISSES
             lane.live = live
+            lane.decisions = live.loaded.decisions if live else lane.decisions
         if self.engine is None or self.engine.id != engine.id or afresh:
             log.info("servetune: adopted engine %s (%s)", engine.id, engine.routes[0].label)
         old, self._loaded, self.engine = self._loaded, loaded, engine
         _close(set(old.values()) - set(loaded.values()))
 
-    def drop(self, lanes: Sequence[Lane]) -> None:
-        """Go back to the original."""
+    def drop(self, lanes: Sequence[Lane], but: Collection[str] = ()) -> None:
+        """Go back to the original, except for the routes with these ids."""
+        old, self.engine = self._loaded, None
+        self._loaded = {key: one for key, one in old.items() if one.route.id in but}
         for lane in lanes:
-            lane.live = None
-        old, self._loaded, self.engine = self._loaded, {}, None
-        _close(set(old.values()))
+            if lane.id not in self._loaded:
+                lane.live = None
+        _close(set(old.values()) - set(self._loaded.values()))
 
     def maintain(self) -> bool:
         return any(loaded.runner.maintain() for loaded in self._loaded.values())
@@ -136,7 +140,9 @@ class Adopter:
             result = _spot_check(loaded, self._replayed(lane))
         if result is None and recent and lane.fallbacks:
             lane.probes.clear()  # all were turned away: have the next calls recorded instead
-        return None if result is None else Live(engine.id, loaded, result)
+        return (
+            None if result is None else Live(engine.id, loaded, result, loaded.route.speedup or 1.0)
+        )
 
     def _replayed(self, lane: Lane) -> list[Probe]:
         """The original's answers, here and now, to stored samples."""

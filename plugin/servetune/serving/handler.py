@@ -57,7 +57,10 @@ class TunedHandler:
         board = self.tuner.board
         board.announce = announce
         board.bypass = any(r.get_request_property("explain") == "True" for r in requests)
-        return self._user.handle(data, context)
+        if board.bypass:
+            return self._user.handle(data, context)
+        with board.stopwatch:
+            return self._user.handle(data, context)
 
     def _handle_mixed(self, data: list[Any], context: Any, describing: list[bool]) -> Any:
         """Any client can send the describe header, in any batch. The others must not notice."""

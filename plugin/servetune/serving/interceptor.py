@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from random import Random
@@ -17,9 +18,12 @@ from servetune.model import structure
 from servetune.model.discovery import unwrapped
 from servetune.model.structure import build, flatten, flatten_call
 from servetune.model.watch import Watch
+from servetune.serving.close_calls import CLOSE_CALL
 from servetune.serving.faults import Faults
 from servetune.serving.gradients import differentiable
 from servetune.serving.lane import Capture, Lane, Live, capture, copies
+from servetune.serving.stopwatch import Stopwatch
+from servetune.traffic.layout import Shapes
 from servetune.traffic.signature import Signature
 
 ENGINE_ERROR = "engine error"
@@ -37,6 +41,7 @@ class _Miss(NamedTuple):
     inputs: list[Tensor]
     """Copies, if the call is to be recorded: the original may change its arguments."""
     draw: float
+    weight: float
 
 
 class Switchboard:
@@ -47,6 +52,8 @@ class Switchboard:
         self.off: str | None = None
         """Why every call goes straight to the original."""
         self.bypass = False
+        self.close_calls = 0.0
+        self.stopwatch = Stopwatch()
         self.announce: Callable[[str], None] | None = None
         """Told the id of an engine that has answered."""
 
@@ -60,6 +67,8 @@ class Interceptor:
         self._checks_late = device.type == "cuda"
         """Whether the module is checked while the engine runs, when that costs no time."""
         self._changed: str | None = None
+        self._speedup = 1.0
+        """Of whoever answered last."""
         self._parameters = list(module.parameters())
         self._random = Random().random  # the handler's own random numbers stay as they were
         self.lanes: dict[object, Lane] = {}
@@ -80,6 +89,20 @@ class Interceptor:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self._forward(*args, **kwargs)
+        if (laps := self._board.stopwatch.laps) is None:
+            return self._answer(args, kwargs)
+        self._speedup, started = 1.0, time.perf_counter()
+        result = self._answer(args, kwargs)
+        with self._board.faults.border("timing"):
+            self._synchronize()
+        laps.append((self.path, time.perf_counter() - started, self._speedup))
+        return result
+
+    def _synchronize(self) -> None:
+        if self._checks_late and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(self._device).synchronize()
+
+    def _answer(self, args: Any, kwargs: dict[str, Any]) -> Any:
         miss = None
         try:
             tensors: list[Tensor] = []
@@ -96,12 +119,26 @@ class Interceptor:
 
         if miss is not None:
             miss.lane.engine_errors += miss.reason is ENGINE_ERROR
-            if miss.inputs:
+            if miss.weight and (miss.inputs or miss.lane.decisions):
                 with self._board.faults.border("recording"):
-                    outputs: list[Tensor] = []
-                    node = flatten(result, outputs)
-                    miss.lane.keep(capture(miss.inputs, copies(outputs), node, miss.draw))
+                    self._record(miss, tensors, result)
         return result
+
+    def _record(self, miss: _Miss, tensors: list[Tensor], result: Any) -> None:
+        lane, inputs, weight = miss.lane, miss.inputs, miss.weight
+        outputs: list[Tensor] = []
+        node = flatten(result, outputs)
+        if (decisions := lane.decisions) and decisions.suits(outputs):
+            fetched = decisions.fetch(tensors, outputs)
+            self._synchronize()
+            weight *= lane.weigh(decisions.read(fetched))
+            if not inputs and lane.has_room and lane.wants(miss.draw, weight):
+                inputs = copies(tensors)  # if the module changed them, no engine will be built
+        if inputs and miss.reason is CLOSE_CALL:
+            # The gate takes answered calls first, and these are no fair sample.
+            lane.keep(capture(inputs, [], None, miss.draw)._replace(weight=weight))
+        elif inputs:
+            lane.keep(capture(inputs, copies(outputs), node, miss.draw)._replace(weight=weight))
 
     def _lane(self, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Lane | None:
         board = self._board
@@ -146,7 +183,7 @@ class Interceptor:
             ),
             autocast=autocast and structure.dtype_name(autocast),
         )
-        lane = Lane(signature, arguments, self._forward)
+        lane = Lane(signature, arguments, self._forward, self.watch, self._board.close_calls)
         return self.lanes.setdefault((arguments, autocast), lane)
 
     def _route(self, lane: Lane, tensors: list[Tensor]) -> Any:
@@ -156,55 +193,82 @@ class Interceptor:
         lane.counts[shapes] += 1
         draw = self._random()
         wanted = draw >= lane.least_draw or lane.counts[shapes] == 1
-        live, reason = lane.live, NO_ENGINE
+        live, reason, weight = lane.live, NO_ENGINE, 1.0
         if live is not None:
             try:
-                deliver = functools.partial(
-                    self._deliver, lane, live, tensors, draw if wanted else None
-                )
-                result, sample, shadow = live.loaded.run(tensors, shapes, deliver)
+                result = self._serve(lane, live, tensors, shapes, draw, wanted)
             except Declined as declined:
                 reason = declined.args[0]
-                draw = math.inf if lane.forced_misses > 0 else draw ** (1 / _MISS_WEIGHT)
-                lane.forced_misses -= 1
-                wanted = wanted or draw >= lane.least_draw
+                if reason is not CLOSE_CALL:
+                    draw, weight = (
+                        (math.inf, 1.0) if lane.forced_misses > 0 else (draw, _MISS_WEIGHT)
+                    )
+                    lane.forced_misses -= 1
+                    wanted = wanted or lane.wants(draw, weight)
             except Exception as error:  # noqa: BLE001 - tuning never fails a request
                 reason = ENGINE_ERROR
                 self._board.faults.note("running the engine", error)
             else:
-                if sample:
-                    lane.keep(sample)
-                if shadow:
-                    lane.shadows.append((live, shadow))
                 lane.engine_calls += 1
+                self._speedup = live.speedup
                 if announce := self._board.announce:
                     announce(live.engine)
                 return result
         if self._checks_late and (changed := self._check()):
             lane.fallbacks[changed] += 1
-            return _Miss(lane, changed, [], draw)  # its answer would mislead the builder
+            return _Miss(lane, changed, [], draw, 0.0)  # its answer would mislead the builder
         lane.fallbacks[reason] += 1
-        if (wanted or not lane.probes) and lane.room > 0 and lane.room_bytes > 0:
-            return _Miss(lane, reason, copies(tensors), draw)
-        return _Miss(lane, reason, [], draw)
+        wanted = (wanted or not lane.probes) and lane.has_room
+        return _Miss(lane, reason, copies(tensors) if wanted else [], draw, weight)
 
-    def _deliver(
+    def _serve(
         self,
         lane: Lane,
         live: Live,
         inputs: list[Tensor],
-        draw: float | None,
-        outputs: list[Tensor],
-    ) -> tuple[Any, Capture | None, Capture | None]:
-        """The result, a sample and a shadow. On a GPU this is done while the engine runs."""
-        if self._checks_late and (changed := self._check()):
-            raise Declined(changed)
-        sample = shadow = None
-        if draw is not None and lane.room > 0 and lane.room_bytes > 0:
-            sample = capture(copies(inputs), [], None, draw)
-        if self._random() < lane.shadow_share:
-            shadow = capture(copies(inputs), copies(outputs))
-        if torch.is_grad_enabled():
-            kept = copies(inputs)
-            outputs = differentiable(outputs, self._parameters, lambda: lane.replay(kept)[1])
-        return build(live.result, iter(outputs)), sample, shadow
+        shapes: Shapes,
+        draw: float,
+        wanted: bool,
+    ) -> Any:
+        """Raises Declined."""
+        decisions, shadow_draw, shadow_share = (
+            live.loaded.decisions,
+            self._random(),
+            lane.shadow_share,
+        )
+        sample: Capture | None = None
+        shadow: Capture | None = None
+
+        def deliver(outputs: list[Tensor]) -> tuple[Any, list[Tensor], Any]:
+            """On a GPU this is done while the engine runs."""
+            nonlocal sample, shadow
+            if self._checks_late and (changed := self._check()):
+                raise Declined(changed)
+            if wanted and lane.has_room:
+                sample = capture(copies(inputs), [], None, draw)
+            if shadow_draw < shadow_share:
+                shadow = capture(copies(inputs), copies(outputs))
+            fetched = decisions.fetch(inputs, outputs) if decisions else None
+            given = outputs
+            if torch.is_grad_enabled():
+                kept = copies(inputs)
+                given = differentiable(outputs, self._parameters, lambda: lane.replay(kept)[1])
+            return build(live.result, iter(given)), outputs, fetched
+
+        result, outputs, fetched = live.loaded.run(inputs, shapes, deliver)
+        seen, weight = None, 1.0
+        if fetched:
+            seen = decisions.read(fetched)
+            if lane.close_calls and lane.close_calls.takes(seen.clearance, lane.calls):
+                raise Declined(CLOSE_CALL)
+            weight = lane.weigh(seen)
+        if weight > 1 and (sample or (lane.has_room and lane.wants(draw, weight))):
+            sample = (sample or capture(copies(inputs), [], None, draw))._replace(weight=weight)
+        oddness = lane.oddness(shapes, seen, weight)
+        if shadow_share <= shadow_draw < shadow_share * oddness:
+            shadow = capture(copies(inputs), copies(outputs))._replace(weight=oddness)
+        if sample:
+            lane.keep(sample)
+        if shadow:
+            lane.shadows.append((live, shadow))
+        return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -10,13 +11,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from servetune.model.decisions import Decisions, Seen
 from servetune.model.route import LoadedRoute
 from servetune.model.structure import Node, build, flatten
+from servetune.model.watch import Watch
+from servetune.serving.close_calls import CloseCalls
 from servetune.traffic.layout import Shapes
+from servetune.traffic.rarity import Rarity
 from servetune.traffic.signature import Signature
 
 PENDING_CALLS = 256
 PENDING_BYTES = 64 * 2**20
+
+_RARE_SHARE = 0.25  # the most that rare outcomes add to the sample
 
 
 class Capture(NamedTuple):
@@ -31,6 +38,8 @@ class Capture(NamedTuple):
     """The structure of the original's result, if the outputs are the original's."""
     copied: Any
     """A CUDA event after the copies."""
+    weight: float = 1.0
+    """How much it was favoured."""
 
     def wait(self) -> None:
         if self.copied is not None:
@@ -60,13 +69,22 @@ class Live(NamedTuple):
     engine: str
     loaded: LoadedRoute
     result: Node
+    speedup: float = 1.0
 
 
 class Lane:
     """The request thread writes counters and appends to queues; it never takes a lock."""
 
-    def __init__(self, signature: Signature, arguments: Node, forward: Callable[..., Any]) -> None:
+    def __init__(
+        self,
+        signature: Signature,
+        arguments: Node,
+        forward: Callable[..., Any],
+        watch: Watch,
+        close_calls: float,
+    ) -> None:
         self.signature, self.arguments, self.forward = signature, arguments, forward
+        self.watch = watch
         self.id = signature.id
         self.live: Live | None = None
 
@@ -89,6 +107,34 @@ class Lane:
         """Recent calls with the original's answers, for spot checks."""
         self.shadows: deque[tuple[Live, Capture]] = deque(maxlen=32)
         self.shadow_share = 0.0
+
+        self.close_calls = CloseCalls(close_calls) if close_calls else None
+        self.decisions: Decisions | None = None
+        """How to read the original's outputs."""
+        self._outcomes: defaultdict[str, Rarity] = defaultdict(lambda: Rarity(_RARE_SHARE))
+        self._margins = Rarity(1.0)
+
+    def weigh(self, seen: Seen) -> float:
+        """Count a call's outcomes, and return its weight in the sample."""
+        weight = 1.0
+        for reading, outcomes in seen.outcomes:
+            weight = max(weight, self._outcomes[reading].weigh(set(outcomes)))
+        return weight
+
+    def oddness(self, shapes: Shapes, seen: Seen | None, weight: float) -> float:
+        """How much more a call deserves a shadow check, by its shapes, outcomes and margin."""
+        oddness = self.calls / ((self.counts.get(shapes, 1) * len(self.counts)) or 1)
+        if seen is not None:
+            band = math.frexp(seen.clearance)[1]
+            oddness = max(oddness, self._margins.weigh((band,)), (weight - 1) / _RARE_SHARE)
+        return oddness
+
+    def wants(self, draw: float, weight: float = 1.0) -> bool:
+        return bool(draw ** (1 / weight) >= self.least_draw)
+
+    @property
+    def has_room(self) -> bool:
+        return self.room > 0 and self.room_bytes > 0
 
     def keep(self, captured: Capture) -> None:
         self.pending.append(captured)

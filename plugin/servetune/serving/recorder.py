@@ -7,8 +7,19 @@ import random
 import time
 from collections import Counter
 
+from servetune.accuracy.rules import infer_rules
 from servetune.data import digest
-from servetune.model.structure import CONSTANT, Node, leaves, opaque, structure_id, to_numpy
+from servetune.model.answers import answer
+from servetune.model.decisions import Decisions
+from servetune.model.structure import (
+    CONSTANT,
+    Node,
+    leaves,
+    opaque,
+    output_names,
+    structure_id,
+    to_numpy,
+)
 from servetune.policy import Drift, Traffic
 from servetune.serving.lane import PENDING_BYTES, PENDING_CALLS, Capture, Lane
 from servetune.settings import Settings
@@ -26,6 +37,7 @@ _REPETITIVE_ROOM = 8  # calls copied in a step while nearly all are repeats
 _WORD_CALLS = 20  # before a signature with words in it is stored: a word may be a user's text
 _FRESH_ROWS = 1500  # recorded without thinning after a drift: enough for a decisive gate
 _PROBE_BYTES = 32 * 2**20
+_SLACK = 0.02  # of the caps, by which the sample may pass them before it is sorted again
 
 
 class Recorder:
@@ -44,7 +56,15 @@ class Recorder:
         self._random = random.Random()
         self._entries: list[Entry] = []
         self._threshold = -math.inf
-        self._seen_rows: dict[int, None] = {}
+        self._classes: set[str] = set()
+        self.rows = 0
+        """Distinct ones, as far as this worker can tell."""
+        self._room = 0.0
+        """The share of the caps that may be added before the next selection."""
+        self._seen_rows: dict[int, float] = {}
+        """When each was stored."""
+        self._calls_at_new_row = self._calls_at_repeat = self._calls_at_purge = 0
+        self.output_names: tuple[str, ...] = ()
         self._batched, self._repetitive = True, False
         self._listed = self._counted = -math.inf
         self._listed_calls = self._counted_calls = -1
@@ -58,7 +78,8 @@ class Recorder:
         self._open_window()
 
     def traffic(self) -> Traffic:
-        return Traffic(self.lane.id, self._entries, self.drift)
+        repeats = self._calls_at_repeat - self._calls_at_new_row
+        return Traffic(self.lane.id, self._entries, self.drift, max(0, repeats))
 
     @property
     def obstacle(self) -> str | None:
@@ -69,7 +90,7 @@ class Recorder:
 
     @property
     def _withheld(self) -> bool:
-        return self._has_words and self.lane.calls < _WORD_CALLS
+        return self._has_words and self.lane.calls - self._calls_at_purge < _WORD_CALLS
 
     def take(self) -> None:
         """Empty the lane. This needs no store, so it goes on while there is none."""
@@ -79,6 +100,8 @@ class Recorder:
         self._taken = [lane.pending.popleft() for _ in range(len(lane.pending))]
         for captured in self._taken:
             self._keep_probe(captured)
+        if lane.probes and not self.output_names and not self.problem:
+            self._learn_outputs()
         lane.room_bytes, lane.room = PENDING_BYTES, 0 if self.problem else _REPETITIVE_ROOM
         if len(lane.counts) > MAX_SHAPES:
             for shapes, _ in Counter(dict(lane.counts)).most_common()[MAX_SHAPES // 2 :]:
@@ -95,7 +118,7 @@ class Recorder:
         if now - self._listed > every * (10 if lane.calls == self._listed_calls else 1):
             self._list()
         stored = sum(map(self._write, captures))
-        if stored:
+        if self._room < 0:
             self._select(self._entries)
         if stored or len(captures) >= _REPETITIVE_ROOM:
             self._repetitive = stored * 10 < len(captures)
@@ -120,6 +143,19 @@ class Recorder:
                 self.lane.probes.popleft()
             self.lane.probes.append(captured)
 
+    def _learn_outputs(self) -> None:
+        """Enough to tell outcomes apart, until an engine brings the builder's own rules."""
+        lane = self.lane
+        result = lane.probes[-1].result or ()
+        names = self.output_names = output_names(result)
+        probes = [probe for probe in lane.probes if probe.result == result]
+        arrays = [to_numpy(tensor) for tensor in probes[-1].inputs]
+        mask = find_mask(lane.signature.names, arrays) if self._batched else None
+        if self._batched and all(tensor.numel() for p in probes for tensor in p.outputs):
+            kinds = {k: kind for k, kind in self._settings.gate.outputs.items() if k in names}
+            answers = [answer(probe.inputs, probe.outputs, True, mask) for probe in probes]
+            lane.decisions = lane.decisions or Decisions(infer_rules(names, answers, kinds), mask)
+
     def _list(self) -> None:
         """Merge with what the other workers have stored."""
         self._listed, self._listed_calls = time.monotonic(), self.lane.calls
@@ -139,6 +175,13 @@ class Recorder:
         )
         if len(self._entries) < len(entries):
             self._store.delete(set(entries) - set(self._entries))
+        kept = self._entries
+        self._classes, self.rows = {e.shape_class for e in kept}, sum(e.new_rows for e in kept)
+        used = self._share(sum(e.rows for e in kept), sum(e.size for e in kept))
+        self._room = 1 + _SLACK - used
+
+    def _share(self, rows: int, size: int) -> float:
+        return max(rows / self._settings.max_samples, size / self._settings.max_sample_bytes)
 
     def _write(self, captured: Capture) -> bool:
         if captured.size > self._settings.max_sample_bytes:
@@ -153,9 +196,14 @@ class Recorder:
         if len(hashes) > self._settings.max_samples:
             self._exceeded = "max_samples"
             return False
-        new = set(hashes) - self._seen_rows.keys()
+        expired = time.time() - self._settings.max_sample_age
+        new = {row for row in hashes if self._seen_rows.get(row, expired) <= expired}
         kind = shape_class(shapes)
-        if not hashes or (not new and any(e.shape_class == kind for e in reversed(self._entries))):
+        if new:
+            self._calls_at_new_row = self.lane.calls
+        else:
+            self._calls_at_repeat = self.lane.calls
+        if not hashes or (not new and kind in self._classes):
             return False
 
         if captured.result != self._result[0] and captured.result is not None:
@@ -166,16 +214,21 @@ class Recorder:
         outputs = [tensor.cpu() for tensor in captured.outputs]
         data = encode_sample(Sample(inputs, outputs, self._result[1] if outputs else ""))
         name = digest(hashes, shapes, length=16)
-        rank = round(self._priority(captured), 3)
-        entry = Entry(name, kind, len(hashes), len(new), len(data), round(captured.time, 3), rank)
+        boost = round(math.log(captured.weight), 2)
+        rank, stamp = round(self._chance(captured) + boost, 3), round(captured.time, 3)
+        entry = Entry(name, kind, len(hashes), len(new), len(data), stamp, rank, boost)
         self._store.put_sample(entry, data)
         self._entries.append(entry)
-        if len(self._seen_rows) > 2 * self._settings.max_samples:
-            self._seen_rows = dict.fromkeys(list(self._seen_rows)[-self._settings.max_samples :])
-        self._seen_rows.update(dict.fromkeys(new))
+        self._classes.add(kind)
+        self.rows += len(new)
+        self._room -= self._share(entry.rows, entry.size)
+        most = self._settings.max_samples
+        if len(self._seen_rows) > 2 * most:
+            self._seen_rows = dict(list(self._seen_rows.items())[-most:])
+        self._seen_rows.update(dict.fromkeys(new, stamp))
         return True
 
-    def _priority(self, captured: Capture) -> float:
+    def _chance(self, captured: Capture) -> float:
         forced = math.isinf(captured.draw)
         rank = reservoir.priority(captured.time, self._random.random() if forced else captured.draw)
         if forced or self._fresh_since is not None:
@@ -186,6 +239,7 @@ class Recorder:
         """Record every call until there are enough rows from after `since`."""
         self._fresh_since = since
         self._seen_rows.clear()
+        self._calls_at_new_row = self.lane.calls
 
     def _wants_all(self) -> bool:
         if self._fresh_since is not None:
@@ -203,7 +257,8 @@ class Recorder:
         for held in (lane.pending, lane.probes, lane.shadows, self._taken, self._seen_rows):
             held.clear()
         self._store.delete(self._entries)
-        self._entries, self._threshold = [], -math.inf
+        self._select([])
+        self._calls_at_purge = self._calls_at_new_row = lane.calls
 
     def write_counts(self) -> None:
         lane = self.lane

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from servetune.accuracy.evidence import Evidence
-from servetune.accuracy.verdict import DECISIVE_ROWS, judge
+from servetune.accuracy.verdict import DECISIVE_ROWS, RULES, judge
 from servetune.model.answers import answer, load_metric, rows_first
 from servetune.model.structure import structure_id
 from servetune.serving.lane import Capture, Lane, Live
@@ -15,6 +15,7 @@ from servetune.store.manifests import Ban
 
 _ERRORS = 5  # within a minute, to withdraw an engine
 _SAVED_UP = 10.0  # seconds' worth of budget that may be spent at once
+_UNMEASURED_ERROR = 1.0  # logits, for an engine whose gate did not measure it
 _SHORT_RUN = 100  # rows; so that months of good answers cannot hide a change for the worse
 
 
@@ -59,13 +60,15 @@ class Shadow:
                     self._credit -= time.monotonic() - started
             lane.shadow_share = self._settings.shadow_share if self._credit > 0 else 0.0
             if reason:
+                route = live.loaded.route
                 return Ban(
                     engine=live.engine,
                     kind="withdrawn",
                     reason=reason,
                     time=time.time(),
                     # Errors may pass, so the same engine gets another chance, after a pause.
-                    artifacts=() if erring else (live.loaded.route.artifact.id,),
+                    artifacts=() if erring else (route.artifact.id,),
+                    faulty={lane.id: route.id},
                 )
         return None
 
@@ -79,19 +82,40 @@ class Shadow:
         return None
 
     def _check(self, lane: Lane, case: _Case, captured: Capture) -> str | None:
-        expected = case.live.loaded.route.outputs
+        route = case.live.loaded.route
+        expected, errors = route.outputs, route.margin_errors
+        if route.gated < RULES:
+            errors = {rule.name: _UNMEASURED_ERROR for rule in expected.rules}
         captured.wait()
+        epoch = lane.watch.epoch
+        if lane.watch.check():
+            return None
+
+        def was_steady() -> bool:
+            """A request may steer the module meanwhile, and then it is another model's answer."""
+            return lane.watch.check() is None and lane.watch.epoch == epoch
+
         try:
             result, outputs = lane.replay(captured.inputs)
         except (IndexError, ValueError, AssertionError) as error:
-            return f"it answered a call that the original rejects with {type(error).__name__}."
+            rejects = f"it answered a call that the original rejects with {type(error).__name__}."
+            return rejects if was_steady() else None
+        if not was_steady():
+            return None
         if structure_id(result) != expected.structure:
             return "the original's result has another structure than the engine's."
         original = answer(captured.inputs, outputs, expected.batched, expected.mask)
         candidate = rows_first(captured.outputs, expected.batched)
         self.rows += len(candidate[0])
         for length, evidence in case.runs.items():
-            evidence.add(expected.rules, original, candidate, metric=self._metric)
+            evidence.add(
+                expected.rules,
+                original,
+                candidate,
+                metric=self._metric,
+                typical=captured.weight == 1,
+                expected=errors,
+            )
             verdict = judge(evidence, self._settings.gate, serving=True)
             if verdict.outcome == "refuse":
                 return f"shadow checks found that {verdict.reason}."

@@ -98,6 +98,7 @@ class Tuner:
             self._default = Store(home, polled=True)
             self.model = self._default.model(deployment.name)
             self.settings = parse_settings(section)
+            self.board.close_calls = self.settings.close_calls
             if self.settings.store:
                 self.model = Store(self.settings.store, polled=True).model(deployment.name)
             modules = find_modules(self._roots, self.settings.modules)
@@ -188,17 +189,18 @@ class Tuner:
             self._recorders[lane].take()
         current = self._current or Current()
         purged = self._purges is not None and current.purges > self._purges
-        withdrawn = max((b.time for b in current.bans if b.kind == "withdrawn"), default=0.0)
+        bans = [b for b in current.bans if b.kind == "withdrawn" and b.time > self._latest_ban]
         attempts = target.store.ledger().attempts
         for lane, recorder in self._recorders.items():
             attempt = attempts.get(lane.id)
             if purged:
                 recorder.forget()
-            if attempt and withdrawn > max(attempt.time, self._latest_ban):
+            withdrawn = max((ban.time for ban in bans if ban.concerns(lane.id)), default=0.0)
+            if attempt and withdrawn > attempt.time:
                 recorder.want_fresh(withdrawn)
             recorder.look_for_drift(attempt.traffic if attempt else None)
             recorder.step()
-        self._latest_ban = withdrawn
+        self._latest_ban = max([self._latest_ban, *(ban.time for ban in bans)])
         if self._purges is not None:
             self._purges = current.purges
 
@@ -241,6 +243,8 @@ class Tuner:
                 threads=self._threads,
                 busiest=tuple(lane.id for lane in lanes),
                 inner=self._inner,
+                rest=self.board.stopwatch.rest(),
+                outputs=self._output_names(),
                 model_dir=str(self.deployment.model_dir),
                 gpu_id=self.deployment.gpu_id,
                 batch_size=self.deployment.batch_size,
@@ -250,6 +254,12 @@ class Tuner:
             self.launcher.start(job, self.model.log_file(target.id))
             self._why = "A builder is at work."
             log.info("servetune: building for %s: %s", self.deployment.name, decision.trigger)
+
+    def _output_names(self) -> tuple[str, ...] | None:
+        known = [recorder for recorder in self._recorders.values() if recorder.output_names]
+        if {r.lane.signature.module for r in known} != {i.path for i in self.interceptors}:
+            return None
+        return tuple(name for recorder in known for name in recorder.output_names)
 
     def follow(self) -> None:
         """Adopt what `current` names, and check the engine that serves."""
@@ -273,12 +283,12 @@ class Tuner:
             with border("capturing a graph"):
                 self.adopter.maintain()
             with border("a shadow check"):
-                steady = {i.path for i in self.interceptors if i.watch.check() is None}
-                ban = self._shadow.step([n for n in lanes if n.signature.module in steady])
-                if ban:
+                steady = [lane for lane in lanes if lane.watch.check() is None]
+                if not self._own_ban and (ban := self._shadow.step(steady)):
                     log.warning("servetune: engine %s is withdrawn: %s", ban.engine, ban.reason)
                     self._own_ban = ban
-                    self.adopter.drop(lanes)
+                    routes = self.adopter.engine.routes if self.adopter.engine else ()
+                    self.adopter.drop(lanes, but={r.id for r in routes} - {*ban.faulty.values()})
 
     def _read_current(self, target: Target) -> None:
         """A missing or unreadable `current` changes nothing, nor does one that starts afresh."""
@@ -316,7 +326,7 @@ class Tuner:
             problem=self._problem(beat.calls),
             why=self._why,
             purges=self._purges or 0,
-            rows=sum(recorder.traffic().rows() for recorder in self._recorders.values()),
+            rows=sum(recorder.rows for recorder in self._recorders.values()),
             faults=dict(self.board.faults.counts),
         )
         if target := self.target:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -62,6 +63,22 @@ class Route(Data):
     outputs: Outputs
     cut: Cut | None = None
     padding: Padding | None = None
+    fillers: tuple[float | None, ...] = ()
+    """For each input, the value that it had wherever a cut was proved, if there was just one."""
+    trailing_padding: bool = False
+    """Adding padding was proved only for masks whose real positions come first."""
+    row_by_row: bool = False
+    """The engine's rows would share their scales, so each is run by itself."""
+    gated: int = 1
+    """Under which `RULES`."""
+    saturation: tuple[float, ...] = ()
+    """For each end of each statically quantized activation, the most that the gate saw."""
+    margin_errors: dict[str, float] = {}
+    """For each reading, the most that the gate saw a margin change."""
+    distance: float = 0.0
+    """From the original's answers: the mean over the gate's rows, for the worst output."""
+    close_share: float = 0.0
+    """Of the gate's calls, those with a margin within the error."""
     tolerance: float = 0.5
     """The distance from the original that a spot check allows."""
     figures: dict[str, float] = {}
@@ -86,6 +103,10 @@ class Engine(Data):
     routes: tuple[Route, ...]
     published: float
 
+    @classmethod
+    def of(cls, routes: Sequence[Route], now: float) -> Engine:
+        return cls(id=digest(sorted(r.id for r in routes)), routes=tuple(routes), published=now)
+
     def route(self, signature: str) -> Route | None:
         return next((route for route in self.routes if route.signature.id == signature), None)
 
@@ -101,6 +122,11 @@ class Ban(Data):
     """Never published again, unless an operator asks for a rebuild."""
     recipes: tuple[tuple[str, str], ...] = ()
     """Likewise, by signature and label: a second TensorRT build gives other bytes."""
+    faulty: dict[str, str] = {}
+    """By signature, the routes that are to blame, if not all are. No rollback leads to one."""
+
+    def concerns(self, signature: str) -> bool:
+        return not self.faulty or signature in self.faulty
 
 
 class Current(Data):
@@ -136,9 +162,9 @@ class Current(Data):
         before = self.engine(self.published)
         routes = {r.signature.id: r for r in (*(before.routes if before else ()), route)}
         ranked = [routes[key] for key in dict.fromkeys([*order, *routes]) if key in routes]
-        engine = Engine(
-            id=digest(sorted(r.id for r in ranked)), routes=tuple(ranked), published=now
-        )
+        return self._with(Engine.of(ranked, now))
+
+    def _with(self, engine: Engine) -> Current:
         older = [e for e in self.engines if e.id != engine.id]
         kept = [e for i, e in enumerate(older) if i < _HISTORY - 1 or e.id == self.pin]
         return self.but(
@@ -147,17 +173,51 @@ class Current(Data):
             bans=tuple(ban for ban in self.bans if ban.engine != engine.id),
         )
 
+    def certifying(self, route: Route) -> Current:
+        """With what the gate has found anew of a route, in every engine that has it."""
+        engines = (
+            e.but(routes=tuple(route if r.id == route.id else r for r in e.routes))
+            for e in self.engines
+        )
+        return self.but(engines=tuple(engines))
+
     def banning(self, ban: Ban) -> Current:
-        """With an engine out of service. A rollback goes to the one before, all else to none."""
-        ids = [engine.id for engine in self.engines]
-        older = ids[ids.index(ban.engine) + 1 :] if ban.engine in ids else []
-        successor = next((i for i in older if ban.kind == "rollback" and not self.banned(i)), None)
-        published, pin = successor if self.published == ban.engine else self.published, self.pin
+        """With an engine out of service. A rollback goes to the sound one before it.
+
+        Otherwise the routes that are not to blame serve on, as an engine of their own.
+        """
+        after, published, pin = self, self.published, self.pin
+        if ban.kind == "rollback":
+            successor = self._sound_before(ban.engine)
+            published = successor if published == ban.engine else published
+        else:
+            after, successor = after._without(ban, ban.engine)
+            after, published = after._without(ban, published)
         if pin == ban.engine:  # never back to an engine that the operator pinned away from
             pin = None if published in (None, successor) else successor or ORIGINAL
-        bans = (*(b for b in self.bans if b.engine != ban.engine), ban)
-        return self.but(
-            published=published,
-            pin=pin,
-            bans=bans[-_BANS:],
-        )
+            pin = successor if published is None and ban.kind != "rollback" else pin
+        earlier = [b for b in after.bans if b.engine != ban.engine]
+        for same in (b for b in after.bans if b.engine == ban.engine and b.kind != "rollback"):
+            ban = ban.but(faulty=same.faulty | ban.faulty, artifacts=same.artifacts + ban.artifacts)
+        return after.but(published=published, pin=pin, bans=(*earlier, ban)[-_BANS:])
+
+    def _without(self, ban: Ban, engine_id: str | None) -> tuple[Current, str | None]:
+        """With what is left of an engine after a ban, and the id of that."""
+        engine = self.engine(engine_id)
+        if engine is None or not ban.faulty:
+            return self, None if engine_id == ban.engine else engine_id
+        left = [route for route in engine.routes if route.id not in ban.faulty.values()]
+        if len(left) == len(engine.routes):
+            return self, engine_id
+        rest = Engine.of(left, ban.time)
+        return (self._with(rest), rest.id) if left else (self, None)
+
+    def _sound_before(self, engine_id: str) -> str | None:
+        ids = [engine.id for engine in self.engines]
+        faulty = {route for ban in self.bans for route in ban.faulty.values()}
+        withdrawn = {a for ban in self.bans if ban.kind != "rollback" for a in ban.artifacts}
+        for engine in self.engines[ids.index(engine_id) + 1 :] if engine_id in ids else ():
+            blamed = any(r.id in faulty or r.artifact.id in withdrawn for r in engine.routes)
+            if not blamed and not self.banned(engine.id):
+                return engine.id
+        return None

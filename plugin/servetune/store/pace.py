@@ -19,5 +19,5 @@ class Pace(NamedTuple):
     """Of the time between two listings: a long one costs more, and tells less."""
 
 
-LOCAL = Pace(poll=0, beat=0, counts=5, status=5, listing=3, per_sample=0)
+LOCAL = Pace(poll=0, beat=0, counts=5, status=5, listing=3, per_sample=1 / 1500)
 REMOTE = Pace(poll=5, beat=10, counts=30, status=30, listing=5, per_sample=1 / 15)

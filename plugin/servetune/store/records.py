@@ -86,6 +86,8 @@ class Attempt(Data):
     pending: tuple[Pending, ...] = ()
     judged: float = 0.0
     """When the pending candidates last saw new samples."""
+    scarce: int | None = None
+    """The rows that it had, if they were fewer than `min_samples`."""
 
 
 class Ledger(Data):

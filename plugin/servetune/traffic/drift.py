@@ -9,6 +9,7 @@ from servetune.data import Data
 OUTSIDE_PROFILES = "shape outside the profiles"
 OUTSIDE_RANGE = "values outside the calibrated range"
 NOT_FINITE = "engine gave NaN or infinity"
+SATURATED = "a quantized activation saturated"
 
 _MORE_MISSES = 0.05
 _MIX_MOVED = 0.35
@@ -34,6 +35,7 @@ def drift(built_for: Window, now: Window) -> str | None:
         (OUTSIDE_PROFILES, "traffic left the profiles"),
         (OUTSIDE_RANGE, "values left the calibrated range"),
         (NOT_FINITE, "values overflow the engine"),
+        (SATURATED, "activations left the calibrated range"),
     ):
         before = built_for.misses.get(reason, 0.0)
         noise = 3 * math.sqrt(before * (1 - before) / calls)

@@ -3,6 +3,9 @@
 Each call draws a priority, the time plus Gumbel noise, and the highest priorities are kept.
 That is weighted sampling without replacement in which a call's weight halves every hour, and
 the samples of several workers merge by simply keeping the highest again.
+
+A call with a rare outcome, or one that an engine turned away, has more weight. Its entry says how
+much, so that the calls that chance alone would have kept can still be told from the others.
 """
 
 from __future__ import annotations
@@ -27,17 +30,30 @@ class Entry(NamedTuple):
     size: int
     time: float
     priority: float
+    boost: float = 0.0
+    """The logarithm of its weight, which is a part of `priority`."""
+
+    @property
+    def chance(self) -> float:
+        """The priority that it would have with no boost."""
+        return self.priority - self.boost
 
     @property
     def name(self) -> str:
-        return "_".join(map(str, self[:5])) + f"_{self.time:.3f}_{self.priority:.3f}.safetensors"
+        first = f"{self.digest}~{self.boost}" if self.boost else self.digest
+        return (
+            "_".join(map(str, (first, *self[1:5])))
+            + f"_{self.time:.3f}_{self.priority:.3f}.safetensors"
+        )
 
     @classmethod
     def parse(cls, name: str) -> Entry | None:
         """The inverse of `name`; None for a file that is no sample."""
         try:
-            digest, kind, rows, new, size, time, rank = name.removesuffix(".safetensors").split("_")
-            return cls(digest, kind, int(rows), int(new), int(size), float(time), float(rank))
+            first, kind, *numbers, time, rank = name.removesuffix(".safetensors").split("_")
+            digest, _, boost = first.partition("~")
+            rows, new, size = map(int, numbers)
+            return cls(digest, kind, rows, new, size, float(time), float(rank), float(boost or 0))
         except ValueError:
             return None
 
@@ -45,6 +61,17 @@ class Entry(NamedTuple):
 def priority(now: float, uniform: float) -> float:
     """The priority of a call at time `now`, given a random number in [0, 1)."""
     return now * (math.log(2) / HALF_LIFE) - math.log(-math.log(uniform or 1e-300))
+
+
+def least_chance(entries: Iterable[Entry]) -> float:
+    """Entries whose `chance` is at least this are a fair sample of the traffic."""
+    rank_in_class: Counter[str] = Counter()
+    least = -math.inf
+    for entry in sorted(entries, key=lambda entry: -entry.priority):
+        rank_in_class[entry.shape_class] += 1
+        if rank_in_class[entry.shape_class] > _PER_CLASS:
+            least = entry.priority
+    return least
 
 
 def select(

@@ -31,10 +31,14 @@ def find_mask(names: Sequence[str], arrays: Sequence[np.ndarray]) -> int | None:
             return index
     for index in binary:
         array = arrays[index]
-        ordered = array[:, 0].all() and (array[:, 1:] <= array[:, :-1]).all()
-        if ordered and len(arrays) > 1 and array.dtype.kind in "biu":
+        if has_trailing_padding(array) and len(arrays) > 1 and array.dtype.kind in "biu":
             return index
     return None
+
+
+def has_trailing_padding(mask: np.ndarray) -> bool:
+    """Whether every row starts with a real position, and has none after its padding."""
+    return bool(mask.size and mask[:, 0].all() and (mask[:, 1:] <= mask[:, :-1]).all())
 
 
 def row_hashes(arrays: Sequence[np.ndarray], mask: int | None, batched: bool = True) -> list[int]:

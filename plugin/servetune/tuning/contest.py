@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import logging
-import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from servetune.accuracy.verdict import Verdict
-from servetune.errors import Conflict, Damaged, StoreError, one_line
+import numpy as np
+
+from servetune.accuracy.verdict import RULES, Verdict
+from servetune.errors import Conflict, StoreError, one_line
 from servetune.model.route import LoadedRoute
-from servetune.store.manifests import Ban, Current, Route
+from servetune.store.manifests import Route
 from servetune.store.records import BuildOutcome, CandidateReport, Pending
+from servetune.tuning.choice import WORTH_ACCURACY, Entrant, Terms, objection
 from servetune.tuning.gate import QUICK_ROWS, Exam, Gate
+from servetune.tuning.incumbent import Incumbent, load
 from servetune.tuning.journal import Journal
-from servetune.tuning.race import race
+from servetune.tuning.race import Race
 from servetune.tuning.reach import Reach
 from servetune.tuning.study import Study
 
-_CLEARLY_FASTER = 1.03  # to replace an engine of the same build
+_EXTENSIONS = 3  # of a race whose noise leaves the choice open
+_CLEARLY_SLOWER = 1.1
 
 log = logging.getLogger("servetune")
 
 
 class Contest:
-    """Publishes each candidate that passes and is the fastest so far."""
+    """Publishes each candidate that passes and is the best choice so far."""
 
     def __init__(self, study: Study, journal: Journal) -> None:
         self._study, self._journal, self._store = study, journal, journal.store
@@ -33,47 +38,12 @@ class Contest:
         self.reports: list[CandidateReport] = []
         self.pending: list[Pending] = []
         self.published: Route | None = None
-        self.holder: LoadedRoute | None = None
+        self._incumbent = Incumbent(study, journal, self._gate)
+        self.holder = self._incumbent.loaded
         """The route to beat. Without one, it is the original."""
-        self._defend()
 
     def load(self, route: Route, folder: Path) -> LoadedRoute:
-        device, threads = self._study.original.device, self._journal.job.threads
-        loaded = LoadedRoute(route, folder, device, threads, self._settings.engine_memory)
-        loaded.warm()
-        return loaded
-
-    def _defend(self) -> None:
-        """What serves now must pass again, on the new samples, to be the one to beat."""
-        current = self._store.current() or Current()
-        engine = current.engine(current.published)
-        route = engine.route(self._study.signature.id) if engine else None
-        if engine is None or route is None:
-            return
-        self._journal.stage(f"checking engine {engine.id} again")
-        try:
-            loaded = self.load(route, self._store.fetch(route.artifact))
-        except Damaged as error:
-            self._store.ban(
-                Ban(engine=engine.id, kind="damaged", reason=str(error), time=time.time())
-            )
-            return
-        verdict = (
-            None if self._journal.judging else self._gate.examine(loaded, Exam(), 2 * QUICK_ROWS)
-        )
-        if verdict and verdict.outcome == "refuse":
-            loaded.close()
-            self._store.ban(
-                Ban(
-                    engine=engine.id,
-                    kind="withdrawn",
-                    reason=f"on new samples, {verdict.reason}.",
-                    time=time.time(),
-                    artifacts=(route.artifact.id,),
-                )
-            )
-        else:
-            self.holder = loaded
+        return load(route, folder, self._study, self._journal)
 
     def report(
         self, label: str, precision: str, verdict: Any, reason: str, **more: Any
@@ -122,35 +92,25 @@ class Contest:
         route, holder = loaded.route, self.holder
         self._journal.stage(f"racing {route.label}")
         self._study.refresh()
-        routes = [loaded, *([holder] if holder else [])]
-        original_ms, engine_ms, *held = race(self._study, routes, self._journal.job.threads)
-        margin = (held[0] if held else original_ms) / engine_ms
-        own = self.published is not None or (self._journal.judging and holder is not None)
-        needed = _CLEARLY_FASTER if own else self._settings.min_speedup
-        fast = margin >= needed
+        race = Race(self._study, [loaded, *([holder] if holder else [])], self._journal.job.threads)
 
         self._journal.stage(f"gating {route.label}")
         self._study.refresh()
-        verdict = (
-            self._gate.examine(loaded, exam)
-            if fast
-            else self._gate.examine(loaded, exam, QUICK_ROWS)
-        )
+        verdict = self._gate.examine(loaded, exam, QUICK_ROWS)
+        against = self._objection(race, self._gate.certified(route, exam, verdict))
+        fast = against is None
+        if fast and verdict.outcome != "refuse":
+            verdict = self._gate.examine(loaded, exam)
         if reach and verdict.outcome != "refuse":
             fault = self._gate.check_corners(loaded, reach, exam)
             verdict = Verdict("refuse", fault, verdict.figures) if fault else verdict
 
         reason, published = verdict.reason, False
-        route = route.but(
-            tolerance=exam.tolerance(),
-            figures=verdict.figures,
-            rows=exam.evidence.rows,
-            original_ms=original_ms,
-            engine_ms=engine_ms,
-        )
+        original_ms, engine_ms, *held = race.results()[:, 0].tolist()
+        route = self._gate.certified(route, exam, verdict)
+        route = route.but(original_ms=original_ms, engine_ms=engine_ms)
         if verdict.outcome != "refuse" and not fast:
-            rival = holder.route.label if holder else "the original"
-            reason += f"; only {margin:.2f} times as fast as {rival}, where {needed:g} is needed"
+            reason += f"; {against}"
         elif verdict.outcome != "refuse":
             if reach:
                 self._store.put_artifact(folder, route.artifact)
@@ -160,7 +120,10 @@ class Contest:
                 )
             elif published := self._journal.publish(route):
                 if holder:
+                    times = held[0] / engine_ms
+                    reason += f"; {times:.2f} times as fast as {holder.route.label} in its race"
                     holder.close()
+                loaded.take(route)
                 self.holder, self.published = loaded, route
         report = self.report(
             route.label,
@@ -175,20 +138,66 @@ class Contest:
         )
         return report, fast
 
+    def _objection(self, race: Race, candidate: Route) -> str | None:
+        job, holder = self._journal.job, self.holder
+        own = self.published is not None or (self._journal.judging and holder is not None)
+        terms = Terms(self._settings.min_speedup, job.rest.get(candidate.signature.module, 0), own)
+
+        def entrant(route: Route, ms: np.ndarray) -> Entrant:
+            close = min(route.close_share, self._settings.close_calls)
+            return Entrant(route.label, ms, route.distance, close)
+
+        for extensions in range(_EXTENSIONS, -1, -1):
+            original, times, *held = race.results()
+            rival = entrant(holder.route, held[0]) if holder else None
+            sides = entrant(candidate, times), rival, Entrant("the original", original), terms
+            found = objection(*sides)
+            if not extensions or (found is None) == (objection(*sides, noise=False) is None):
+                break
+            race.extend()
+        return found
+
+    def dismiss_incumbent(self) -> None:
+        """After the last candidate: withdraw what serves, if it is unfit or slow by now."""
+        reason, holder = self._incumbent.unfit, self.holder
+        if holder and not self.published and self._settings.min_speedup >= 1:
+            original, engine = Race(self._study, [holder], self._journal.job.threads).results()
+            if np.quantile(engine / original, 0.05) > _CLEARLY_SLOWER:
+                reason = f"it takes {engine[0] / original[0]:.1f} times as long as the original."
+                holder.close()
+                self.holder = None
+        if reason and not self.published:
+            self._incumbent.withdraw(reason)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether what serves is still to be decided under today's rules."""
+        return self.holder is not None and self.holder.route.gated < RULES
+
     def still_pending(self) -> tuple[Pending, ...]:
-        """The undecided candidates that a later winner has not overtaken, the fastest first."""
-        best = self.published.speedup * _CLEARLY_FASTER if self.published else 0.0
-        worthy = [pending for pending in self.pending if pending.route.speedup > best]
-        return tuple(sorted(worthy, key=lambda pending: -pending.route.speedup)[:3])
+        """The undecided candidates that a later winner has not overtaken, the best first."""
+        won = self.published
+        worthy = [
+            pending
+            for pending in self.pending
+            if not won
+            or pending.route.speedup > won.speedup
+            or pending.route.distance < won.distance
+        ]
+        return tuple(sorted(worthy, key=lambda p: _rank(p.route, [w.route for w in worthy]))[:3])
+
+    def favourite(self) -> Route | None:
+        """What will most likely serve, once all is decided."""
+        routes = [p.route for p in self.pending] + ([self.published] if self.published else [])
+        return min(routes, key=lambda route: _rank(route, routes), default=None)
 
     def result(self) -> tuple[BuildOutcome, str]:
         pending = self.still_pending()
         waiting = ""
         if pending:
-            rows = pending[0].evidence.rows
-            waiting = (
-                f" {pending[0].route.label} is undecided after {rows} rows and waits for more."
-            )
+            label = pending[0].route.label
+            why = next(r.reason for r in reversed(self.reports) if r.label == label)
+            waiting = f" {label} is undecided: {why}."
         if self.published:
             return "published", f"It passed the gate on {self.published.rows} rows.{waiting}"
         if pending:
@@ -206,3 +215,10 @@ class Contest:
     def close(self) -> None:
         if self.holder:
             self.holder.close()
+
+
+def _rank(route: Route, rivals: Collection[Route]) -> tuple[bool, float]:
+    """A guess, from separate races: the most accurate of those that are about the fastest."""
+    fastest = max(rival.speedup for rival in rivals)
+    near = route.speedup >= (1 - 2 * WORTH_ACCURACY) * fastest
+    return not near, route.distance if near else -route.speedup

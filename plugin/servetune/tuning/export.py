@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import sympy
 import torch
+from onnx_ir.passes.common import NameFixPass
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -19,6 +20,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from servetune.errors import Untunable, one_line
 from servetune.model import structure
+from servetune.model.memory import TooLittleMemory, is_out_of_memory
 from servetune.model.route import distinct_outputs
 from servetune.traffic.layout import Layout
 from servetune.tuning.original import RANDOM, Original
@@ -69,13 +71,15 @@ def export(original: Original, layout: Layout, example: Sequence[Tensor], path: 
         with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return exporter(_Flat(original), inputs, layout, outputs, path)
-    except (Specialized, Untunable, MemoryError, OSError, torch.OutOfMemoryError):
+    except (Specialized, Untunable, OSError):
         raise
     except GuardOnDataDependentSymNode as error:
         raise Untunable(
             "The module branches on the values of its inputs, which an export would freeze."
         ) from error
     except Exception as error:
+        if any(map(is_out_of_memory, filter(None, (error, error.__cause__)))):
+            raise TooLittleMemory("memory ran out in the export.") from error
         cause = one_line(error.__cause__ or error, 200)
         raise Untunable(f"The module cannot be exported to ONNX ({cause}).") from error
 
@@ -134,6 +138,7 @@ def _export_program(
         verbose=False,
     )
     assert converted is not None
+    NameFixPass()(converted.model)  # an output may be named like a node's result: `embedding`
     converted.save(path, external_data=True)
     return exported
 

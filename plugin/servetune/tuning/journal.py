@@ -160,6 +160,11 @@ class Journal:
         )
         return True
 
+    def certify(self, route: Route) -> None:
+        """Write down what the gate has found anew of a route that is published."""
+        self.store.change(lambda current: current.certifying(route))
+        self.store.note(f"{route.label} for {route.signature} has passed this release's gate.")
+
     def conclude(self, signature: str, attempt: Attempt) -> None:
         log.info("%s: %s", attempt.outcome, attempt.reason)
         self._ended[signature] = attempt

@@ -6,13 +6,15 @@ import contextlib
 import logging
 import shutil
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from servetune.backends import ENGINE_FILE, TENSORRT
 from servetune.backends.runner import Declined
 from servetune.backends.tensorrt.engine import weights_path
 from servetune.errors import Conflict, Damaged, ServeTuneError, StoreError, one_line
-from servetune.policy import MOST_FAILURES
+from servetune.model.memory import is_out_of_memory
+from servetune.policy import MOST_FAILURES, NEW_RULES
 from servetune.store.manifests import Route
 from servetune.store.records import Attempt, CandidateReport
 from servetune.traffic.counts import class_shares
@@ -25,6 +27,7 @@ from servetune.tuning.journal import Journal
 from servetune.tuning.reach import Reach
 from servetune.tuning.recipes import Recipe
 from servetune.tuning.study import Study
+from servetune.tuning.transforms import within_proof
 from servetune.tuning.workshop import Workshop
 
 _PROMISING = 0.97  # of the best speed so far, to be worth building for fixed shapes
@@ -39,15 +42,15 @@ def judge_again(study: Study, journal: Journal) -> Attempt:
     earlier, started = journal.earlier[study.signature.id], time.time()
     contest = Contest(study, journal)
     for pending in earlier.pending:
-        rows = pending.evidence.rows
         try:
             folder = journal.store.fetch(pending.route.artifact)
         except Damaged as error:
             contest.report(pending.route.label, pending.route.precision, "failed", str(error))
             continue
-        contest.enter(pending.route, folder, None, Exam(pending.evidence, set(pending.judged)))
+        exam = Exam(pending.evidence, set(pending.judged), saturation=pending.route.saturation)
+        contest.enter(pending.route, folder, None, exam)
         kept = contest.pending[-1:]
-        if kept and kept[0].route.id == pending.route.id and kept[0].evidence.rows == rows:
+        if kept and kept[0].route.id == pending.route.id and exam.judged == set(pending.judged):
             # Its guards turn the fresh rows away, and each try costs a load of the model.
             again = kept[0].but(stalls=pending.stalls + 1)
             contest.pending[-1:] = [again] if again.stalls < MOST_FAILURES else []
@@ -66,11 +69,15 @@ class Pipeline:
         self._buckets: Buckets | None = None
         self._first_padding: Padding | None = None
         self._first_gated = self._best_plain = 0.0
-        self._best: Recipe | None = None
+        self._tried: dict[str, Recipe] = {}
+        self._refused_on: dict[str, set[int]] = {}
+        """By label, the rows on which a candidate was refused."""
 
     def run(self) -> Attempt:
         study, journal, job = self._study, self._journal, self._journal.job
         contest = self._contest = Contest(study, journal)
+        if job.order.trigger == NEW_RULES and contest.holder and not self._earlier.pending:
+            return self._kept()
         journal.stage(f"exporting {study.signature}")
         reach = Reach(study, journal.store, self._earlier.export, self._work, job.build_threads)
         journal.amend(study.signature.id, lambda attempt: attempt.but(export=reach.export))
@@ -91,25 +98,47 @@ class Pipeline:
                     kind = recipe.precision, recipe.calibrated
                     missed.setdefault(kind, (report.speedup or 0.0, recipe))
         self._search(list(missed.values()))
-        if self._best and (fused := self._workshop.fused(self._best)):
+        best = contest.favourite()
+        if best and (fused := self._workshop.fused(self._tried[best.label])):
             self._try(fused)
+        contest.dismiss_incumbent()
 
         outcome, reason = contest.result()
         lasting = outcome == "published" and job.order.trigger != "engine withdrawn"
         setbacks = 0 if lasting else self._earlier.setbacks + 1
+        passing = any(is_out_of_memory(Exception(report.reason)) for report in contest.reports)
         attempt = Attempt(
             time=time.time(),
             outcome=outcome,
             reason=reason,
-            final=outcome == "failed" and setbacks >= MOST_FAILURES,
+            final=outcome == "failed" and setbacks >= MOST_FAILURES and not passing,
             setbacks=setbacks,
             traffic=self._traffic(),
             export=reach.export,
             pending=contest.still_pending(),
             judged=self._first_gated,
+            scarce=self._scarce(),
         )
         contest.close()
         return attempt
+
+    def _kept(self) -> Attempt:
+        """What serves has not failed the new rules, so there is nothing to build."""
+        outdated = self._contest.is_outdated
+        self._contest.close()
+        reason = "It has passed this release's gate."
+        if outdated:
+            reason = "It will be gated again when there are twice as many rows."
+        return self._earlier.but(
+            time=time.time(),
+            outcome="kept",
+            reason=reason,
+            scarce=self._scarce() if outdated else None,
+        )
+
+    def _scarce(self) -> int | None:
+        rows = self._study.recorded_rows
+        return rows if rows < self._settings.min_samples or self._contest.is_outdated else None
 
     def _plan_shapes(self) -> str | None:
         """Choose the first fixed shapes, where there must be some. Returns why none would pay."""
@@ -131,24 +160,24 @@ class Pipeline:
         self._first_padding = buckets.first(room)
         return None
 
-    def _try(self, recipe: Recipe) -> tuple[CandidateReport, bool]:
+    def _try(self, recipe: Recipe, spent: Collection[int] = ()) -> tuple[CandidateReport, bool]:
         """The candidate, and then at the best fixed shapes if it is accurate and among the best."""
-        report, fast, made = self._enter(recipe, recipe.label, self._first_padding)
+        report, fast, made = self._enter(recipe, recipe.label, self._first_padding, spent)
         speedup, padding = report.speedup or 0.0, None
         if made and report.verdict in ("pass", "undecided"):
-            self._best = recipe if fast else self._best
             self._best_plain = max(self._best_plain, speedup)
             if self._buckets and speedup >= _PROMISING * self._best_plain:
                 padding = self._choose(self._buckets, *made)
         _discard(made)
         if padding:
             label = f"{recipe.label}+{'pad' if padding.axes else 'exact'}"
-            _discard(self._enter(recipe, label, padding)[2])
+            _discard(self._enter(recipe, label, padding, spent)[2])
         return report, fast
 
     def _enter(
-        self, recipe: Recipe, label: str, padding: Padding | None
+        self, recipe: Recipe, label: str, padding: Padding | None, spent: Collection[int]
     ) -> tuple[CandidateReport, bool, _Made | None]:
+        """The gate leaves out the `spent` rows."""
         contest, workshop = self._contest, self._workshop
         self._journal.stage(f"building {label}")
         try:
@@ -160,8 +189,12 @@ class Pipeline:
             return contest.report(label, recipe.precision, "failed", one_line(error)), False, None
         if workshop.cut:
             route = route.but(label=f"{label}+cut", cut=workshop.cut)
+        route, exam = within_proof(route, self._study), Exam(judged=set(spent))
+        self._tried[route.label] = recipe
         waiting, started = len(contest.pending), time.time()
-        report, fast = contest.enter(route, folder, workshop.reach)
+        report, fast = contest.enter(route, folder, workshop.reach, exam)
+        if report.verdict == "refuse":
+            self._refused_on[recipe.label] = exam.judged
         if len(contest.pending) > waiting:
             self._first_gated = self._first_gated or started
         return report, fast, (route, folder)
@@ -182,7 +215,11 @@ class Pipeline:
             return None
 
     def _search(self, missed: list[tuple[float, Recipe]]) -> None:
-        """Rescue a quantized candidate that was fast but wrong, by sparing some layers."""
+        """Rescue a quantized candidate that was fast but wrong, by sparing some layers.
+
+        Each variant is tried because the one before was refused, so it is gated on other rows.
+        Else one would in the end pass by luck.
+        """
         contest, seconds = self._contest, self._settings.search_time
         deadline = time.monotonic() + seconds
         # With level channels the fewest layers need sparing, whichever was a shade faster.
@@ -198,8 +235,10 @@ class Pipeline:
             except Exception:
                 log.exception("The layers could not be ranked.")
                 return
+            spent = self._refused_on.get(recipe.label, set())
             for variant in milder:
-                report, fast = self._try(variant)
+                report, fast = self._try(variant, spent)
+                spent = self._refused_on.get(variant.label, spent)
                 if report.verdict == "pass" or not fast or time.monotonic() >= deadline:
                     break
 

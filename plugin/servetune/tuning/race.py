@@ -22,7 +22,8 @@ Contender = Callable[[Sequence[Tensor]], object]
 _CALLS = 32
 _FEWEST_CALLS = 6
 _SECONDS = 4.0
-_ROUNDS = 3, 15
+_ROUNDS = 5, 40
+_RESAMPLINGS = 200
 
 
 def draw_calls(study: Study, count: int) -> list[list[Tensor]]:
@@ -45,41 +46,62 @@ def stopwatch(run: Contender, inputs: Sequence[Tensor]) -> float:
     return 1e3 * (time.perf_counter() - started)
 
 
-def race(study: Study, routes: Sequence[LoadedRoute], threads: int) -> list[float]:
-    """Mean milliseconds a call: of the original, and then of each route with its fallbacks.
+class Race:
+    """The original, and then each route with its fallbacks. Making one runs it.
 
     Only here does the builder use as many `threads` as the worker: fewer would favour engines.
     """
-    usual = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        return _race(study, routes)
-    finally:
-        torch.set_num_threads(usual)
+
+    def __init__(self, study: Study, routes: Sequence[LoadedRoute], threads: int) -> None:
+        def as_served(route: LoadedRoute) -> Contender:
+            def run(inputs: Sequence[Tensor]) -> None:
+                try:
+                    route(inputs)
+                except Declined:
+                    study.original.as_served(inputs)
+
+            return run
+
+        self._contenders = [study.original.as_served, *map(as_served, routes)]
+        self._threads = threads
+        self._rounds: list[np.ndarray] = []
+        self._calls = draw_calls(study, 1)
+        lap = min(self._round(turn).sum() for turn in range(2)) / 1e3
+        count = int(min(_CALLS, max(_FEWEST_CALLS, _SECONDS / (_ROUNDS[0] * lap))))
+        self._calls = draw_calls(study, count)
+        self._length = int(np.clip(_SECONDS / (count * lap), *_ROUNDS))
+        self.extend()
+
+    def extend(self) -> None:
+        """Run as many rounds again."""
+        done = len(self._rounds)
+        self._rounds += [self._round(turn) for turn in range(done, done + self._length)]
+
+    def _round(self, turn: int) -> np.ndarray:
+        contenders = self._contenders
+        times = np.empty((len(self._calls), len(contenders)))
+        usual = torch.get_num_threads()
+        torch.set_num_threads(self._threads)
+        try:
+            for index, inputs in enumerate(self._calls):
+                for place in range(len(contenders)):
+                    which = (place + turn + index) % len(contenders)
+                    times[index, which] = stopwatch(contenders[which], inputs)
+        finally:
+            torch.set_num_threads(usual)
+        return times
+
+    def results(self) -> np.ndarray:
+        return estimates(np.array(self._rounds))
 
 
-def _race(study: Study, routes: Sequence[LoadedRoute]) -> list[float]:
-    def as_served(route: LoadedRoute) -> Contender:
-        def run(inputs: Sequence[Tensor]) -> None:
-            try:
-                route(inputs)
-            except Declined:
-                study.original.as_served(inputs)
+def estimates(times: np.ndarray) -> np.ndarray:
+    """From times by round, call and contender: for each contender, its mean time a call.
 
-        return run
-
-    contenders = [study.original.as_served, *map(as_served, routes)]
-    (typical,) = draw_calls(study, 1)
-    lap = min(sum(stopwatch(run, typical) for run in contenders) for _ in range(2)) / 1e3
-    count = int(min(_CALLS, max(_FEWEST_CALLS, _SECONDS / (_ROUNDS[0] * lap))))
-    calls = draw_calls(study, count)
-    rounds = int(np.clip(_SECONDS / (count * lap), *_ROUNDS))
-
-    times = np.empty((rounds, len(calls), len(contenders)))
-    for turn in range(rounds):
-        for index, inputs in enumerate(calls):
-            for place in range(len(contenders)):
-                which = (place + turn + index) % len(contenders)
-                times[turn, index, which] = stopwatch(contenders[which], inputs)
-    # The builder runs at low priority, so noise only ever adds time.
-    return [float(mean) for mean in np.quantile(times, 0.2, axis=0, method="lower").mean(axis=0)]
+    First comes the estimate, and then what it is under each resampling of the rounds. The builder
+    runs at low priority, so noise only ever adds time, and the quicker rounds are the true ones.
+    """
+    rounds = len(times)
+    drawn = np.random.default_rng(0).integers(rounds, size=(_RESAMPLINGS, rounds))
+    picked = times[np.vstack([np.arange(rounds), drawn])]
+    return np.asarray(np.quantile(picked, 0.2, axis=1, method="lower").mean(axis=1).T)

@@ -15,6 +15,7 @@ from servetune.backends import ONNXRUNTIME, open_runner
 from servetune.backends.runner import Runner
 from servetune.errors import Damaged, Untunable, one_line
 from servetune.model.answers import rows_first
+from servetune.model.memory import TooLittleMemory, is_out_of_memory
 from servetune.model.structure import to_numpy
 from servetune.store.records import Export
 from servetune.store.target import TargetStore
@@ -103,7 +104,7 @@ class Reach:
             ones = {axis for axis, size in zip(layout.axes, usual, strict=True) if size == 1}
             example = self.example(tuple(max(2, size) for size in usual))
             try:
-                if self.answer(example) is None:
+                if self.answer(example, needed=True) is None:
                     raise Specialized(ones)
                 self._exported = export(self._study.original, layout, example, self.graph)
                 surgery.prepare(self.graph, _value_infos(layout, example))
@@ -135,37 +136,43 @@ class Reach:
         try:
             self._runner = open_runner(ONNXRUNTIME, self.graph, threads=self._threads)
         except Exception as error:
+            _raise_if_short(error, True)
             if self._study.original.device.type == "cpu":
                 raise Untunable(
                     f"ONNX Runtime cannot run the export ({one_line(error)})."
                 ) from error
             self._runner = None  # half-precision kernels that only a GPU has; the gate decides
-        return self._works(self._typical)
+        return self._works(self._typical, needed=True)
 
     def example(self, sizes: Sizes, turn: int = 0) -> list[Tensor]:
         sources = [call.inputs for call in self._study.calls[turn * 8 :][:8] or self._study.calls]
         return resized(sources, self.layout, sizes, self._study.outputs.mask, self._guards)
 
-    def answer(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
-        """The outputs of the original, or None if it rejects the call."""
+    def answer(self, inputs: Sequence[Tensor], needed: bool = False) -> list[Tensor] | None:
+        """The outputs of the original, or None if it rejects the call or has no room for it.
+
+        Without a `needed` answer the module would count as untunable, so then a lack of memory,
+        which passes, raises TooLittleMemory.
+        """
         try:
             return self._study.original(inputs)
-        except Exception:  # noqa: BLE001 - a module may reject a shape in any way that it likes
+        except Exception as error:  # noqa: BLE001 - a module may reject a shape in any way
+            _raise_if_short(error, needed)
             return None
 
-    def _works(self, sizes: Sizes) -> bool:
+    def _works(self, sizes: Sizes, needed: bool = False) -> bool:
         inputs, outputs = self.example(sizes), self._study.outputs
-        expected = self.answer(inputs)
+        expected = self.answer(inputs, needed)
         if expected is None or self._runner is None:
             return expected is not None
         try:
             found = rows_first(self._runner.run(inputs), outputs.batched)
         except Exception as error:  # noqa: BLE001 - ONNX Runtime's errors have no common base
+            _raise_if_short(error, needed)
             log.info("The export fails at sizes %s: %s", sizes, one_line(error))
             return False
         original = self._study.answer(inputs, expected)
-        rough = self._study.signature.autocast or any(t.element_size() == 2 for t in expected)
-        limit = _FLOAT_TOLERANCE * (4 if rough else 1)
+        limit = _FLOAT_TOLERANCE * (4 if self._study.is_rough else 1)
         return max(distances(outputs.rules, original, found)) <= limit
 
     def _widen(self) -> Box:
@@ -215,14 +222,14 @@ class Reach:
     def _limits(self) -> tuple[tuple[float, float], ...]:
         """Indices may be anywhere in their table, and floats a little outside what was seen."""
         study, tables = self._study, surgery.table_sizes(self.graph)
-        limits = []
+        limits, masks = [], study.additive_masks
         for index, (low, high) in enumerate(study.value_ranges()):
             name = study.signature.names[index]
             if index == study.outputs.mask:
                 low, high = 0, 1
             elif name in tables:
                 low, high = 0, tables[name] - 1
-            elif study.calls[0].inputs[index].is_floating_point():
+            elif study.calls[0].inputs[index].is_floating_point() and index not in masks:
                 low, high = low - (high - low) / 4, high + (high - low) / 4
             limits.append((low, high))
         return tuple(limits)
@@ -232,7 +239,7 @@ class Reach:
         axes = self.layout.axes
         trials = []
         for sizes in (self._typical, *(self._changed(index) for index in range(len(axes)))):
-            if outputs := self.answer(self.example(sizes)):
+            if outputs := self.answer(self.example(sizes), needed=True):
                 trials.append((sizes, [tensor.shape for tensor in outputs]))
         histories = {tuple(sizes[i] for sizes, _ in trials): axis for i, axis in enumerate(axes)}
 
@@ -260,6 +267,11 @@ class Reach:
                 return sizes
             sizes = tuple(s + (g > s) - (g < s) for s, g in zip(sizes, goal, strict=True))
         return goal
+
+
+def _raise_if_short(error: Exception, needed: bool) -> None:
+    if needed and is_out_of_memory(error):
+        raise TooLittleMemory("memory ran out in a trial of the usual shapes.") from error
 
 
 def _nudged(size: int, goal: int, allowed: Callable[[int], bool]) -> int:

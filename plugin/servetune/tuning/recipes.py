@@ -23,10 +23,17 @@ class Recipe(NamedTuple):
     fused: bool = False
     levelled: Literal["balanced", "smoothed"] | None = None
     """How channels of uneven size are levelled before they are quantized."""
+    blocks: bool = False
+    """Each stretch of a line has a scale of its own."""
 
     @property
     def quantized(self) -> bool:
         return self.precision in ("int8", "fp8")
+
+    @property
+    def dynamic(self) -> bool:
+        """Whether it finds its scales anew on each call."""
+        return self.quantized and not (self.calibrated or self.by_modelopt)
 
 
 def recipes(
@@ -46,7 +53,8 @@ def recipes(
         convolutional = 2 * sum(kind == "Conv" for kind in operators) > len(operators)
         balanced = Recipe("int8-balanced", "int8", calibrated=True, levelled="balanced")
         smoothed = Recipe("int8-smoothed", "int8", levelled="smoothed")
-        found = [smoothed, plain, dynamic, static]
+        blocks = smoothed._replace(label="int8-blocks", blocks=True, unless=("int8",))
+        found = [smoothed, plain, dynamic, static, blocks]
         if convolutional:
             found = [plain, balanced, static._replace(unless=("int8",))]
         lacking = dict.fromkeys(("fp16", "bf16", "fp8"), "it needs an NVIDIA GPU")

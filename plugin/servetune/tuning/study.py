@@ -6,24 +6,26 @@ import contextlib
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from servetune.accuracy.rules import Answer, infer_rules
+from servetune.accuracy.rules import Answer, check_names, infer_rules
 from servetune.errors import Damaged, ServeTuneError, Untunable
 from servetune.model import structure
 from servetune.model.answers import answer
+from servetune.model.task import squash_of
 from servetune.policy import Job, Task
 from servetune.store.manifests import Outputs
 from servetune.store.samples import decode_sample, origin_of
 from servetune.store.traffic import TrafficStore
 from servetune.traffic.counts import expected_mix
 from servetune.traffic.layout import Shapes, shape_class
-from servetune.traffic.reservoir import Entry
+from servetune.traffic.reservoir import Entry, least_chance
 from servetune.traffic.rows import find_mask, is_batched, is_held_out, row_hashes
 from servetune.tuning.original import RANDOM, Original, reproduces
 
@@ -32,6 +34,8 @@ CALIBRATION_ROWS = 256
 _ABSURD = 100  # times the size that nine calls in ten stay below
 _RULE_ROWS = 96
 _REPRODUCED = 4
+_MASKING = 0.05  # of the calls: an input that holds minus infinity this often is a mask
+_BATCHED = 0.02  # of the calls
 _NOT_REPRODUCED = (
     "The module that a fresh initialize gives does not reproduce the recorded answers, so an "
     "engine built from it would be wrong."
@@ -46,15 +50,25 @@ class Call:
     """The original's, if known."""
     origin: str = ""
     hashes: Sequence[int] = ()
+    typical: bool = True
+    """False if only its rarity has kept it in the sample."""
 
     @property
     def shapes(self) -> Shapes:
         return tuple(tuple(tensor.shape) for tensor in self.inputs)
 
-    @property
-    def magnitudes(self) -> list[float]:
-        """The largest float of each input. Not finite if any of them is not."""
-        return [float(t.abs().max()) if t.is_floating_point() else 0.0 for t in self.inputs]
+    def magnitudes(self, masks: Collection[int] = ()) -> list[float]:
+        """The largest float of each input. Not finite if any of them is not.
+
+        In `masks`, what stands for minus infinity is left out.
+        """
+        inputs = (t.where(~_hidden(t), 0) if i in masks else t for i, t in enumerate(self.inputs))
+        return [float(t.abs().max()) if t.is_floating_point() else 0.0 for t in inputs]
+
+
+def _hidden(tensor: Tensor) -> Tensor:
+    """Where an additive mask hides a position."""
+    return tensor <= -1e4
 
 
 def read_calls(traffic: TrafficStore, entries: Iterable[Entry]) -> Iterator[Call]:
@@ -71,18 +85,31 @@ def read_calls(traffic: TrafficStore, entries: Iterable[Entry]) -> Iterator[Call
             traffic.delete([entry])
 
 
-def ceilings(calls: Sequence[Call]) -> np.ndarray:
+class Ceilings(NamedTuple):
     """For each input, the size above which a value is absurd."""
-    sizes = np.array([call.magnitudes for call in calls])
+
+    sizes: np.ndarray
+    masks: set[int]
+    """The inputs that are added to attention's scores, to hide positions."""
+
+
+def ceilings(calls: Sequence[Call]) -> Ceilings:
+    def is_masking(tensor: Tensor) -> bool:
+        hidden = tensor[_hidden(tensor)] if tensor.is_floating_point() else tensor[:0]
+        return bool(hidden.numel() and hidden.min() == hidden.max() and tensor.max() < 1e4)
+
+    found = Counter(i for c in calls for i, t in enumerate(c.inputs) if t.ndim and is_masking(t))
+    masks = {index for index, count in found.items() if count > max(2, _MASKING * len(calls))}
+    sizes = np.array([call.magnitudes(masks) for call in calls])
     sizes = sizes[np.isfinite(sizes).all(axis=1)]
     if not len(sizes):
         raise Untunable("Every recorded call holds NaN or infinity.")
     usual = np.quantile(sizes, 0.9, axis=0, method="lower")
-    return np.asarray(_ABSURD * np.where(usual > 0, usual, np.minimum(sizes.max(axis=0), 1e4)))
+    return Ceilings(_ABSURD * np.where(usual > 0, usual, np.minimum(sizes.max(axis=0), 1e4)), masks)
 
 
-def is_sane(call: Call, limits: np.ndarray) -> bool:
-    return bool((np.array(call.magnitudes) <= limits).all())
+def is_sane(call: Call, limits: Ceilings) -> bool:
+    return bool((np.array(call.magnitudes(limits.masks)) <= limits.sizes).all())
 
 
 def common_mask(names: Sequence[str], calls: Sequence[Call]) -> int | None:
@@ -95,11 +122,11 @@ def common_mask(names: Sequence[str], calls: Sequence[Call]) -> int | None:
 def calibration_rows(
     calls: Iterable[Call], batched: bool, limit: int = CALIBRATION_ROWS
 ) -> list[list[Tensor]]:
-    """Rows that the gate never sees, drawn in turn from every class of shapes."""
-    by_class: defaultdict[str, list[Call]] = defaultdict(list)
+    """Rows that the gate never sees, drawn in turn from every class of shapes, and the rare."""
+    by_class: defaultdict[tuple[str, bool], list[Call]] = defaultdict(list)
     for call in sorted(calls, key=lambda call: call.entry.digest):
         if not all(map(is_held_out, call.hashes)):
-            by_class[shape_class(call.shapes)].append(call)
+            by_class[shape_class(call.shapes), call.entry.boost > 0].append(call)
     batches: list[list[Tensor]] = []
     taken = 0
     for turn in itertools.zip_longest(*by_class.values()):
@@ -123,8 +150,10 @@ class Study:
         self.original, self.signature = original, original.signature
         self._traffic, self._settings = traffic, job.settings
         self._inner = self.signature.module in job.inner
-        entries = sorted(traffic.entries(), key=lambda entry: -entry.priority)
-        self._known = set(entries)
+        self._all_outputs = job.outputs
+        entries = sorted(traffic.entries(), key=lambda entry: -entry.chance)
+        self._known, self._least_chance = set(entries), least_chance(entries)
+        self.recorded_rows = sum(entry.new_rows for entry in entries)
         recent = [entry for entry in entries if entry.time >= task.since]
         older = [] if task.only_since else [e for e in entries if e.time < task.since]
         calls = list(read_calls(traffic, [*recent, *older[: len(recent)]]))
@@ -180,12 +209,14 @@ class Study:
         mask = common_mask(self.signature.names, self.calls) if batched else None
         names = structure.output_names(result)
         kinds = self._settings.gate.outputs
+        # A setting may be meant for another module's output; one for none is a typo.
+        check_names(kinds if self._all_outputs else (), [*names, *(self._all_outputs or ())])
         rules = infer_rules(
             names,
             [answer(call.inputs, outputs, batched, mask) for call, outputs in answered],
-            # A setting may be meant for another module's output; one for none is a typo.
-            {k: kind for k, kind in kinds.items() if k in names} or kinds,
+            {name: kind for name, kind in kinds.items() if name in names},
             self.original.class_counts(),
+            squash_of(self.original.module),
         )
         if self._inner:  # a cosine of 0.99 in Whisper's encoder changes the decoder's words
             loose = {rule.name for rule in rules if rule.kind == "embedding"} - kinds.keys()
@@ -203,10 +234,27 @@ class Study:
             arrays = [structure.to_numpy(tensor) for tensor in call.inputs]
             batched = self.outputs.batched and is_batched(call.shapes)
             call.hashes = row_hashes(arrays, self.outputs.mask, batched)
+            call.typical = call.entry.chance >= self._least_chance
+
+    @property
+    def is_rough(self) -> bool:
+        """Whether the original itself computes in 16 bits."""
+        return bool(self.signature.autocast or {"float16", "bfloat16"} & set(self.outputs.dtypes))
+
+    @property
+    def additive_masks(self) -> set[int]:
+        return self._ceilings.masks
+
+    def has_single_rows(self) -> bool:
+        """Whether calls have rows that can be run apart, and nearly all have just one."""
+        several = sum(len(call.hashes) > 1 for call in self.calls)
+        return self.outputs.batched and several <= _BATCHED * len(self.calls)
 
     def refresh(self) -> None:
         """Take in what has been recorded since, up to twice the usual number of rows."""
-        entries = [entry for entry in self._traffic.entries() if entry not in self._known]
+        stored = self._traffic.entries()
+        self._least_chance = least_chance(stored)
+        entries = sorted(set(stored) - self._known, key=lambda entry: -entry.chance)
         self._known.update(entries)
         if sum(call.entry.size for call in self.calls) > self._settings.max_sample_bytes * 1.5:
             return

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from servetune.accuracy.compare import distances
 from servetune.model.answers import rows_first
-from servetune.model.route import Cutter
-from servetune.store.manifests import Cut
+from servetune.model.cutter import Cutter
+from servetune.model.memory import TooLittleMemory, is_out_of_memory
+from servetune.model.structure import to_numpy
+from servetune.store.manifests import Cut, Route
 from servetune.store.records import Export
+from servetune.traffic.envelope import Envelope
 from servetune.traffic.layout import BATCH
 from servetune.traffic.padding import Padding
-from servetune.traffic.rows import is_held_out
+from servetune.traffic.rows import has_trailing_padding, is_held_out
 from servetune.tuning.resize import padded
 from servetune.tuning.study import Call, Study
 
@@ -29,11 +33,11 @@ def _sequence_axis(study: Study, export: Export) -> str | None:
     return axis if isinstance(axis, str) and axis != BATCH else None
 
 
-def _witnesses(study: Study, export: Export) -> list[Call]:
+def _witnesses(study: Study, envelope: Envelope) -> list[Call]:
     calls: list[Call] = []
     rows = 0
     for call in study.calls:
-        usable = any(map(is_held_out, call.hashes)) and export.envelope.admits(call.shapes)
+        usable = any(map(is_held_out, call.hashes)) and envelope.admits(call.shapes)
         if usable and (rows < _PROOF_ROWS or len(calls) < 3) and len(calls) < _PROOFS:
             calls.append(call)
             rows += len(call.hashes)
@@ -45,9 +49,32 @@ def _unchanged(study: Study, call: Call, found: Sequence[Tensor]) -> bool:
     if not expected:
         return True
     candidate = rows_first(found, study.outputs.batched)
-    rough = study.signature.autocast or any(tensor.element_size() == 2 for tensor in expected)
-    worst = max(distances(study.outputs.rules, study.answer(call.inputs, expected), candidate))
-    return worst <= _TOLERANCE * (10 if rough else 1)
+    original = study.answer(call.inputs, expected)
+    worst = max(distances(study.outputs.rules, original, candidate, worst=True))
+    return worst <= _TOLERANCE * (10 if study.is_rough else 1)
+
+
+def _cut_witnesses(study: Study, cutter: Cutter, envelope: Envelope) -> list[Call]:
+    """Only a call that loses something can show that this is harmless."""
+    admitted = (call for call in study.calls if envelope.admits(call.shapes))
+    cut = (call for call in admitted if cutter.cut(call.inputs)[0] is not call.inputs)
+    return list(itertools.islice(cut, _PROOFS))
+
+
+def within_proof(route: Route, study: Study) -> Route:
+    """With its cut, or its padding, held to inputs of the kind that proved it."""
+    envelope, mask = route.envelope, study.outputs.mask
+    if route.cut:
+        cutter = Cutter(route.cut, envelope.layout)
+        found: list[set[float]] = [set() for _ in envelope.layout.inputs]
+        for call in _cut_witnesses(study, cutter, envelope):
+            for index, piece in cutter.removed(call.inputs):
+                found[index].update((piece.min().item(), piece.max().item()))
+        return route.but(fillers=tuple(v.pop() if len(v) == 1 else None for v in found))
+    if route.padding and mask is not None and set(route.padding.axes) - {BATCH}:
+        masks = (to_numpy(call.inputs[mask]) for call in _witnesses(study, envelope))
+        return route.but(trailing_padding=all(map(has_trailing_padding, masks)))
+    return route
 
 
 def find_cut(study: Study, export: Export, padding_unused: bool) -> Cut | None:
@@ -68,7 +95,7 @@ def find_cut(study: Study, export: Export, padding_unused: bool) -> Cut | None:
     sampled = [call.inputs for call in study.calls[:256] if envelope.admits(call.shapes)]
     before = sum(inputs[mask].numel() for inputs in sampled)
     after = sum(cutter.cut(inputs)[0][mask].numel() for inputs in sampled)
-    witnesses = _witnesses(study, export)
+    witnesses = _cut_witnesses(study, cutter, envelope)
     if not witnesses or after >= (1 - _WORTH_CUTTING) * before:
         return None
     for call in witnesses:
@@ -91,7 +118,7 @@ def _any_length(export: Export, axis: str) -> bool:
 def find_padding(study: Study, export: Export) -> Padding:
     """The axes that can be padded, with no buckets yet. With none, shapes must match exactly."""
     envelope, mask = export.envelope, study.outputs.mask
-    layout, witnesses = envelope.layout, _witnesses(study, export)
+    layout, witnesses = envelope.layout, _witnesses(study, envelope)
     if any("?" in dims for dims in export.outputs):
         witnesses = []
 
@@ -106,7 +133,9 @@ def find_padding(study: Study, export: Export) -> Padding:
             if shapes != call.shapes and envelope.admits(shapes):
                 try:
                     outputs = study.original(padded(call.inputs, shapes, mask, envelope.limits))
-                except Exception:  # noqa: BLE001 - a module may reject padding in any way
+                except Exception as error:  # a module may reject padding in any way
+                    if is_out_of_memory(error):
+                        raise TooLittleMemory("memory ran out in a trial of padding.") from error
                     return False
                 windows = padding.windows(call.shapes)
                 own = [tensor[window] for tensor, window in zip(outputs, windows, strict=True)]

@@ -14,7 +14,7 @@ import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from servetune.backends import ENGINE_FILE, ONNXRUNTIME
 from servetune.data import Data
@@ -35,6 +35,8 @@ class Trial(Data):
     ranges: dict[str, tuple[float, float]] | None
     keep_float: tuple[str, ...]
     fused: bool
+    scales: Literal["lines", "blocks"] | None
+    """Set for dynamic INT8 that does not have one scale for a whole tensor."""
     calibration: Path | None
     """A folder of batches, if ModelOpt is to quantize from data and not from `ranges`."""
     timing_cache: Path
@@ -63,15 +65,22 @@ def _make_for_cpu(trial: Trial, engine: Path) -> None:
     import numpy as np
 
     from servetune.backends import graph
+    from servetune.backends.onnxruntime.by_row import convert_by_row
     from servetune.backends.onnxruntime.convert import convert
     from servetune.backends.onnxruntime.session import open_session
+    from servetune.backends.saturation import add_guard
 
     route, source = trial.route, trial.source
     if trial.fused:
         from servetune.backends.onnxruntime.fusion import fuse_attention
 
         fuse_attention(trial.source, source := trial.converted)
-    convert(source, engine, route.precision, ranges=trial.ranges, keep_float=trial.keep_float)
+    if trial.scales:
+        convert_by_row(source, engine, blocks=trial.scales == "blocks", keep_float=trial.keep_float)
+    else:
+        convert(source, engine, route.precision, ranges=trial.ranges, keep_float=trial.keep_float)
+    if trial.ranges is not None:
+        add_guard(engine, fused=True)
     inputs = graph.inputs(graph.load_model(engine, weights=False))
     session = open_session(engine, trial.threads)
     for example in route.envelope.examples():

@@ -23,7 +23,7 @@ from servetune.backends.tensorrt.joining import join_products
 from servetune.backends.tensorrt.library import is_rtx
 from servetune.data import Data, digest
 from servetune.errors import ServeTuneError
-from servetune.model.route import Cutter
+from servetune.model.cutter import Cutter
 from servetune.model.structure import to_numpy
 from servetune.policy import Job
 from servetune.store.manifests import Artifact, Route
@@ -207,6 +207,9 @@ class Workshop:
         if padding:
             exact = [Box(sizes, sizes, sizes) for sizes in padding.buckets]
             envelope = envelope.but(boxes=(*exact, envelope.boxes[-1]))
+        # One scale for a whole tensor is the quickest, and right for a call of one row.
+        apart = recipe.dynamic and not recipe.blocks and self._study.has_single_rows()
+        apart = apart and all(dims[:1] == (BATCH,) for dims in self.reach.export.outputs)
         route = Route(
             signature=self._study.signature,
             label=label,
@@ -216,6 +219,7 @@ class Workshop:
             envelope=envelope,
             outputs=self._study.outputs,
             padding=padding,
+            row_by_row=apart,
         )
         folder = self._work / f"candidate{next(self._numbers)}"
         blobs, cache = self._store.documents.writable(), self._work / _TIMING_CACHE
@@ -232,6 +236,11 @@ class Workshop:
                 ranges=ranges,
                 keep_float=recipe.keep_float,
                 fused=recipe.fused,
+                scales=None
+                if apart or not recipe.dynamic
+                else "blocks"
+                if recipe.blocks
+                else "lines",
                 calibration=self._calibration_folder() if recipe.by_modelopt else None,
                 timing_cache=cache,
                 device=str(self._device),

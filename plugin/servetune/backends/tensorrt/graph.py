@@ -112,7 +112,8 @@ class Graph:
             inputs = [t[corner] for t, corner in zip(self.inputs, corners, strict=True)]
             if windows is None:
                 return Seat(self, inputs, self.outputs)
-            return Seat(self, inputs, [t[w] for t, w in zip(self.outputs, windows, strict=True)])
+            own = [t[window] for t, window in zip(self.outputs, windows, strict=False)]
+            return Seat(self, inputs, own + self.outputs[len(own) :])  # and the saturation
 
 
 class Seat(NamedTuple):

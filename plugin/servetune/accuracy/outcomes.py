@@ -1,0 +1,139 @@
+"""What each outcome loses: the share of its rows that a candidate gives to another.
+
+Counting says little of a rare outcome: ten rows with no flip allow a loss of a third. But every row
+also shows how much of its margin the candidate takes away. If margins near zero are no more
+frequent than in an exponential distribution, and a trained model's are rarer, then the loss is
+at most the mean margin taken over the mean margin. Either bound may pass an outcome.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal, NamedTuple
+
+from servetune.accuracy.decisions import FEW, is_label_reading, outcome_name
+
+Finding = tuple[Literal["refuse", "undecided"], str]
+
+_UNSEEN_HARM = 10  # times the mean over all outcomes: what a row not yet seen may suffer
+_DECISIVE_ROWS = 200
+_DECISIVE_Z = 1.64
+_FEWEST_LOST = 3
+_RARE_ROWS = 30
+_ONE_OF_MANY = 0.25  # what a single outcome may lose where there are many
+_ONE_OF_MANY_ROWS = 5
+
+
+class Record(NamedTuple):
+    """Sums over the rows in which the original gave one outcome. Harm is margin taken away."""
+
+    rows: int = 0
+    lost: float = 0.0
+    margin: float = 0.0
+    harm: float = 0.0
+    squares: float = 0.0
+    error: float = 0.0
+    """The largest change of a margin, in either direction."""
+
+    def plus(self, other: Record) -> Record:
+        sums = (a + b for a, b in zip(self[1:-1], other[1:-1], strict=True))
+        return Record(self.rows + other.rows, *sums, error=max(self.error, other.error))  # type: ignore[misc]
+
+
+def pooled(records: Iterable[Record]) -> Record:
+    total = Record()
+    for record in records:
+        total = total.plus(record)
+    return total
+
+
+class Limit(NamedTuple):
+    loss: float
+    z: float
+    decisive: bool
+    """There are enough rows overall for an outcome that none of them has to be left aside."""
+
+
+def findings(
+    reading: str, width: int, records: Mapping[int, Record], limit: Limit
+) -> Iterator[Finding]:
+    """Why the outcomes of one reading of an output do not pass."""
+    whole = pooled(records.values())
+    if (width or len(records)) > FEW:
+        yield from _many(reading, records, whole, limit)
+        return
+    for outcome, record in records.items():
+        yield from _one(outcome_name(reading, outcome), record, whole, limit)
+    possible = range(2 * width if is_label_reading(reading) else width)
+    unseen = [outcome_name(reading, outcome) for outcome in possible if outcome not in records]
+    if not width and len(records) < 2:
+        unseen = [f"any other value of {reading}"]
+    if unseen and not limit.decisive and _most_by_margin(Record(), whole, limit.z) > limit.loss:
+        yield "undecided", f"{unseen[0]} has no row yet"
+
+
+def _one(name: str, record: Record, whole: Record, limit: Limit) -> Iterator[Finding]:
+    rows, share = record.rows, record.lost / record.rows
+    found = f"{name} is kept in {rows - record.lost:.0f} of its {rows} rows"
+    least = _wilson(share, rows, limit.z)[0]
+    most = _wilson(share, rows, _DECISIVE_Z if limit.decisive else limit.z)[1]
+    settled = limit.decisive and rows >= _DECISIVE_ROWS
+    if share > limit.loss + 1e-12:
+        clear = max(least, _least_by_margin(record, limit.z)) > limit.loss
+        yield "refuse" if settled or (clear and record.lost >= _FEWEST_LOST) else "undecided", found
+    elif not settled and min(most, _most_by_margin(record, whole, limit.z)) > limit.loss:
+        yield "undecided", f"{found}, too few to tell"
+
+
+def _many(
+    reading: str, records: Mapping[int, Record], whole: Record, limit: Limit
+) -> Iterator[Finding]:
+    """No sample holds enough of each. The rare ones pass together, and any one can refuse."""
+    most = max(_ONE_OF_MANY, limit.loss)
+    # Some small one looks bad by chance: ask more of the bound.
+    strict = limit.z + math.sqrt(2 * math.log(max(1, len(records) / 2))) / 2
+    for outcome, record in records.items():
+        rows, share = record.rows, record.lost / record.rows
+        if share <= most:
+            continue
+        name = outcome_name(reading, outcome)
+        found = f"{name} is kept in {rows - record.lost:.0f} of its {rows} rows"
+        others = (whole.harm - record.harm) / max(1, whole.rows - rows)
+        singled_out = record.lost >= 2 and record.harm / rows > _UNSEEN_HARM * others > 0
+        counted = rows >= _ONE_OF_MANY_ROWS
+        settled = limit.decisive and rows >= _RARE_ROWS
+        if singled_out or settled or (counted and _wilson(share, rows, strict)[0] > most):
+            yield "refuse", found
+        elif counted and not limit.decisive:
+            yield "undecided", found
+    rare = pooled(record for record in records.values() if record.rows < _RARE_ROWS)
+    if rare.rows:
+        yield from _one(f"a rare outcome of {reading}", rare, whole, limit)
+
+
+def _most_by_margin(record: Record, whole: Record, z: float) -> float:
+    """Widened by one more row, with no margin and as much harm as could be."""
+    margin = record.margin / (record.rows + 1) if record.rows else whole.margin / whole.rows / 2
+    if margin <= 0:
+        return math.inf
+    could_be = max(2 * record.error, _UNSEEN_HARM * whole.harm / whole.rows)
+    mean, noise = _mean(record.rows + 1, record.harm + could_be, record.squares + could_be**2)
+    return (mean + z * noise) / margin
+
+
+def _least_by_margin(record: Record, z: float) -> float:
+    mean, noise = _mean(record.rows, record.harm, record.squares)
+    return (mean - z * noise) * record.rows / record.margin if record.margin > 0 else 0.0
+
+
+def _mean(rows: int, total: float, squares: float) -> tuple[float, float]:
+    """And its standard error."""
+    mean = total / rows
+    return mean, math.sqrt(max(0.0, squares / rows - mean**2) / rows)
+
+
+def _wilson(share: float, rows: int, z: float) -> tuple[float, float]:
+    middle, scale = share + z**2 / (2 * rows), 1 + z**2 / rows
+    margin = z * math.sqrt(max(0.0, share * (1 - share)) / rows + z**2 / (4 * rows**2))
+    return (middle - margin) / scale, (middle + margin) / scale
