@@ -1,3 +1,4 @@
+import importlib
 import os
 import sys
 
@@ -64,11 +65,12 @@ def test_a_gpu_without_tensorrt_says_what_to_install(monkeypatch):
 
     load_library.cache_clear()
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
     for name in ("tensorrt", "tensorrt_rtx"):
         monkeypatch.setitem(sys.modules, name, None)
     finding = list(runtimes.check_torch())[-1]
     assert (finding.subject, finding.level) == ("TensorRT", "fault")
-    assert ".[tensorrt]" in finding.remedy
+    assert ".[tensorrt-cu12]" in finding.remedy
 
 
 def test_a_newer_store_is_a_fault_and_an_open_one_a_warning(tmp_path):
@@ -79,3 +81,50 @@ def test_a_newer_store_is_a_fault_and_an_open_one_a_warning(tmp_path):
     assert finding.level == "fault"
     assert "format 99" in finding.found
     assert "Upgrade" in finding.remedy
+
+
+def install(folder, name, version, *requires):
+    info = folder / f"{name}-{version}.dist-info"
+    info.mkdir()
+    lines = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {r}" for r in requires)]
+    (info / "METADATA").write_text("\n".join(lines))
+
+
+@pytest.fixture
+def gpu_warnings(tmp_path, monkeypatch):
+    """The warnings on a GPU host, by subject, where only what is in `tmp_path` is installed."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(runtimes, "_tensorrt", lambda: runtimes.Finding("TensorRT", "ok", ""))
+    importlib.import_module("onnxscript")
+
+    def run():
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "path", [str(tmp_path)])
+            return {f.subject: f for f in runtimes.check_torch() if f.level == "warning"}
+
+    return run
+
+
+@pytest.mark.parametrize(("cuda", "warned"), [("12.8", True), ("13.0", False)])
+def test_a_tensorrt_for_another_cuda_than_torchs_is_pointed_out(
+    tmp_path, monkeypatch, gpu_warnings, cuda, warned
+):
+    for name in ("tensorrt", "tensorrt_cu13", "tensorrt_cu13_bindings", "tensorrt_cu13_libs"):
+        install(tmp_path, name, "11.4")
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    finding = gpu_warnings().get("TensorRT's CUDA")
+    assert bool(finding) == warned
+    if warned:
+        assert "tensorrt tensorrt-cu13 tensorrt-cu13-bindings tensorrt-cu13-libs;" in finding.remedy
+        assert ".[tensorrt-cu12]" in finding.remedy
+
+
+@pytest.mark.parametrize(("onnx", "remedies"), [("1.24.0", ["onnx~=1.21.0"]), ("1.21.1", [])])
+def test_an_onnx_that_modelopt_does_not_support_is_pointed_out(
+    tmp_path, gpu_warnings, onnx, remedies
+):
+    bounds = ['onnx~=1.21.0; extra == "onnx"', 'onnx<1; sys_platform == "other"']
+    install(tmp_path, "nvidia_modelopt", "0.49.0", *bounds)
+    install(tmp_path, "onnx", onnx)
+    found = [f.remedy for subject, f in gpu_warnings().items() if subject == "ModelOpt"]
+    assert found == [f"Run: pip install '{remedy}'" for remedy in remedies]

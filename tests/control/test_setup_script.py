@@ -9,6 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 TOOLS = ("bash", "sh", "cat", "cksum", "dirname", "grep", "sort", "tail")
 PIP = """
+[ "$1" != -c ] || { echo "${TORCH_CUDA:-None}"; exit; }
 shift 3
 case "$*" in
   "index versions"*--index-url*) [ -n "$CPU_INDEX_HAS" ] && echo "$CPU_INDEX_HAS";;
@@ -81,6 +82,24 @@ def test_a_gpu_gets_tensorrt_and_no_cpu_torch(machine, unavailable, last):
     installs = machine.installs("demo", PIP_HAS="2.13.0+cpu", UNAVAILABLE=unavailable)
     assert "cpu" not in "".join(installs)
     assert f".[{last}]" in installs[-1]
+
+
+@pytest.mark.parametrize(
+    ("env", "last"),
+    [
+        ({"TORCH_CUDA": "12.8"}, ".[tensorrt-cu12]"),
+        ({"TORCH_CUDA": "13.0"}, ".[tensorrt-cu13]"),
+        ({"TORCH_CUDA": "12.8", "TENSORRT": "tensorrt-rtx"}, ".[tensorrt-rtx-cu12]"),
+        ({"TORCH_CUDA": "12.8", "TENSORRT": "tensorrt-cu13"}, ".[tensorrt-cu13]"),
+    ],
+)
+def test_a_gpu_gets_the_builds_for_torchs_cuda(machine, env, last):
+    machine.program("bin/nvidia-smi", "echo 'GPU 0: A card'")
+    rtx = f"tensorrt-rtx-cu{env['TORCH_CUDA'][:2]}"
+    installs = [
+        line.removeprefix("install --editable ") for line in machine.installs("test", **env)
+    ]
+    assert installs == [".[dev]", f".[{rtx}] {rtx}==1.4.0.76", last]
 
 
 @pytest.mark.parametrize("user", ["0", "1000"])

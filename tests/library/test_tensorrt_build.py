@@ -1,16 +1,28 @@
 """Real TensorRT engines. TensorRT-RTX builds them with no GPU."""
 
+import importlib.metadata
 import os
+import re
+import sys
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from library import toys
 from servetune import BuildOptions, CalibrationSet, Profile, ServeTuneError, build_engine
 from servetune.backends.graph import TensorSpec
 from servetune.backends.tensorrt import build
-from servetune.backends.tensorrt.library import describe, is_rtx
+from servetune.backends.tensorrt.engine import plan_paths
+from servetune.backends.tensorrt.library import describe, is_rtx, load_library
+from servetune.backends.tensorrt.runner import _bindable
+from servetune.tuning import trial
 from servetune.tuning.onnx_profiles import fitted_profiles
 
 pytestmark = [
@@ -18,6 +30,8 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:Use Deprecated in TensorRT"),
 ]
 ROWS = Profile().add("x", (1, 64), (8, 64), (32, 64))
+PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
 
 
 @pytest.fixture
@@ -171,4 +185,107 @@ from servetune.backends.tensorrt.library import load_library
 try: load_library()
 except ServeTuneError as error: print(error)
 """
-    assert "pip install 'servetune[tensorrt]'" in python(code)
+    assert "pip install 'servetune[tensorrt" in python(code)
+
+
+def test_plans_do_not_carry_polygraphys_detailed_profiling(mlp, plan, configs, trt):
+    build_engine(mlp, plan, profiles=[ROWS])
+    assert configs[0].profiling_verbosity == trt.ProfilingVerbosity.LAYER_NAMES_ONLY
+
+
+def test_scratch_memory_may_shrink_to_a_contexts_shapes(mlp, plan, trt, monkeypatch):
+    """TensorRT-RTX has the feature on from the start, so what is asked for is watched."""
+    if not hasattr(trt.PreviewFeature, "RUNTIME_ACTIVATION_RESIZE_10_10"):
+        pytest.skip("it came with release 10.10")
+    asked, real = {}, trt.IBuilderConfig.set_preview_feature
+
+    def watched(config, feature, on):
+        asked[feature.name] = on
+        real(config, feature, on)
+
+    monkeypatch.setattr(trt.IBuilderConfig, "set_preview_feature", watched)
+    build_engine(mlp, plan, profiles=[ROWS])
+    assert asked == {"RUNTIME_ACTIVATION_RESIZE_10_10": True}
+
+
+@pytest.fixture
+def background_build(mlp, tmp_path, monkeypatch):
+    """Builds as a trial does, but in this process, and loads nothing on a GPU."""
+    for name in ("set_device", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, Mock())
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**32, 2**32))
+    monkeypatch.setattr("servetune.backends.tensorrt.engine.LoadedEngine", Mock())
+    monkeypatch.setattr(trial, "ProcessPoolExecutor", lambda count, *_: ThreadPoolExecutor(count))
+
+    def run(precision, profiles):
+        order = trial.Trial.model_construct(
+            route=Mock(precision=precision, envelope=Mock(profiles=profiles)),
+            profiles=len(profiles),
+            source=mlp,
+            converted=tmp_path / f"{precision}.onnx",
+            ranges=None,
+            keep_float=(),
+            calibration=None,
+            timing_cache=tmp_path / "timing.cache",
+            device="cuda:0",
+            threads=1,
+            memory=2**30,
+        )
+        trial._build_plan(order, tmp_path / "model.plan")
+        return plan_paths(tmp_path / "model.plan")
+
+    return run
+
+
+def test_only_the_fp32_candidate_is_kept_from_tf32(background_build, configs, trt):
+    for precision in ("fp32", "fp16"):
+        background_build(precision, [ROWS])
+    assert [config.get_flag(trt.BuilderFlag.TF32) for config in configs] == [False, True]
+
+
+def test_a_library_that_insists_on_tf32_still_gives_an_fp32_candidate(
+    background_build, trt, monkeypatch
+):
+    monkeypatch.setattr(trt.IBuilderConfig, "clear_flag", lambda *_: None)
+    assert background_build("fp32", [ROWS])
+
+
+@pytest.mark.parametrize("rtx", [False, True])
+def test_no_worker_has_to_select_a_profile(background_build, configs, monkeypatch, rtx):
+    monkeypatch.setattr("servetune.backends.tensorrt.library.is_rtx", lambda: rtx)
+    plans = background_build("fp32", [Profile().add("x", *[(4, 64)] * 3), ROWS])
+    assert [config.num_optimization_profiles for config in configs] == [1, 1]
+    assert [path.stat().st_size < 4 * 64 * 128 for path in plans] == [True, True], "no weights"
+
+
+@pytest.mark.parametrize("given", [torch.float64, torch.float32])
+def test_tensorrt_is_given_aligned_dense_memory_of_its_own_dtype(given):
+    tensor = torch.arange(12, dtype=given).view(3, 4).T[1:]
+    bound = _bindable(tensor, torch.float32, tensor.device)
+    assert bound.is_contiguous() and bound.dtype is torch.float32
+    assert bound.tolist() == tensor.tolist()
+
+
+@pytest.mark.parametrize(("cuda", "suffix"), [("12.8", "-cu12"), ("13.0", "-cu13"), (None, "")])
+def test_the_advice_names_an_extra_for_torchs_cuda(cuda, suffix, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    for name in ("tensorrt", "tensorrt_rtx"):
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(ServeTuneError) as error:
+        load_library.__wrapped__()
+    advised = re.findall(r"servetune\[(.*?)\]", str(error.value))
+    assert advised == [f"tensorrt{suffix}", f"tensorrt-rtx{suffix}"]
+    for extra in advised:
+        assert extra in {Requirement(line).name for line in EXTRAS[extra]}
+
+
+def test_the_modelopt_extra_repeats_the_bounds_of_modelopts_own():
+    ours = {canonicalize_name(r.name): r.specifier for r in map(Requirement, EXTRAS["modelopt"])}
+    declared = map(Requirement, importlib.metadata.requires("nvidia-modelopt"))
+    theirs = {
+        canonicalize_name(r.name): r.specifier
+        for r in declared
+        if r.marker and r.marker.evaluate({"extra": "onnx"})
+    }
+    shared = ours.keys() & theirs.keys() | {"onnx"}
+    assert {name: ours.get(name) for name in shared} == {name: theirs[name] for name in shared}

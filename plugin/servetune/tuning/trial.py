@@ -92,6 +92,7 @@ def _make_for_cpu(trial: Trial, engine: Path) -> None:
 def _make_for_gpu(trial: Trial, engine: Path) -> None:
     import torch
 
+    from servetune.backends.tensorrt.runner import TensorRTRunner
     from servetune.model.route import LoadedRoute
 
     _build_plan(trial, engine)
@@ -99,6 +100,8 @@ def _make_for_gpu(trial: Trial, engine: Path) -> None:
         trial.route, trial.folder, torch.device(trial.device), trial.threads, trial.memory
     )
     loaded.warm()
+    assert isinstance(loaded.runner, TensorRTRunner)
+    loaded.runner.try_capture()  # If it must fail, then here and not in a worker.
     loaded.runner.save_cache(trial.folder)
     loaded.close()
 
@@ -107,7 +110,7 @@ def _build_plan(trial: Trial, engine: Path) -> None:
     import safetensors.numpy
     import torch
 
-    from servetune.backends.tensorrt.build import BuildOptions, build_plan, has_timing_cache
+    from servetune.backends.tensorrt.build import BuildOptions, can_avoid_tf32, has_timing_cache
     from servetune.backends.tensorrt.convert import convert
     from servetune.backends.tensorrt.engine import plan_path, weights_path
     from servetune.backends.tensorrt.library import is_rtx
@@ -132,20 +135,21 @@ def _build_plan(trial: Trial, engine: Path) -> None:
     options = BuildOptions(
         # Serving shares this GPU, and TensorRT would otherwise try tactics that take all of it.
         workspace=min(max(trial.memory, 2**30), torch.cuda.mem_get_info()[0] // 4),
+        # TF32 keeps ten bits of each factor, which is no more than FP16 does.
+        tf32=False if precision == "fp32" and can_avoid_tf32() else None,
         timing_cache=trial.timing_cache if has_timing_cache() else None,
     )
     profiles = trial.route.envelope.profiles[: trial.profiles]
-    if not is_rtx():
-        build_plan(trial.converted, engine, profiles, options)
-        return
 
-    # TensorRT-RTX holds the interpreter for a tenth of a second to select any profile but a
-    # plan's first, which would stall requests. So each profile gets a plan of its own.
+    # TensorRT-RTX, and `tensorrt` from 10.13 on, hold the interpreter while they select any profile
+    # but a plan's first, which would stall requests. So each profile gets a plan of its own.
     source = trial.converted.with_suffix(".shared.onnx")
     share_weights(trial.converted, source, weights_path(engine))
     plans = [plan_path(engine, number) for number in range(len(profiles))]
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(trial.threads, spawn, settle, (os.getpid(),)) as pool:
+    # `tensorrt` times kernels on the GPU, where two builds would disturb each other.
+    at_once = trial.threads if is_rtx() else 1
+    with ProcessPoolExecutor(at_once, spawn, settle, (os.getpid(),)) as pool:
         builds = [
             pool.submit(_build_alone, source, plan, profile, options, trial.device)
             for plan, profile in zip(plans, profiles, strict=True)
@@ -161,8 +165,8 @@ def _build_alone(source: Path, plan: Path, profile: Profile, options: Any, devic
     from servetune.backends.tensorrt.build import build_plan
     from servetune.backends.tensorrt.engine import LoadedEngine
 
-    build_plan(source, plan, [profile], options)
     torch.cuda.set_device(device)
+    build_plan(source, plan, [profile], options)
     loaded = LoadedEngine(plan)
     loaded.context(0, torch.cuda.current_stream(), specialize=True)
     loaded.save_kernels(plan.parent)

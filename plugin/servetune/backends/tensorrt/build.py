@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from servetune.backends.files import replacing
-from servetune.backends.tensorrt.library import describe, is_rtx, load_library
+from servetune.backends.tensorrt.library import describe, is_rtx, load_library, logger, trt
 from servetune.errors import ServeTuneError, one_line
 from servetune.traffic.profile import Profile
 
 log = logging.getLogger(__name__)
+_Member = TypeVar("_Member")
 
 _NEEDS_GPU = (
     "It needs a working GPU for this. Build on one, or with tensorrt-rtx 1.7 or later, "
@@ -53,6 +54,8 @@ class BuildOptions:
         names = self.architectures
         names = re.findall(r"[^,\s]+", names) if isinstance(names, str) else names
         object.__setattr__(self, "architectures", tuple(dict.fromkeys(map(_architecture, names))))
+        if self.timing_cache:
+            object.__setattr__(self, "timing_cache", Path(self.timing_cache))
         if self.optimization_level not in (None, *range(6)):
             raise ServeTuneError(
                 f"The optimization level is {self.optimization_level!r}. Give one from 0 to 5."
@@ -72,17 +75,18 @@ def build_plan(
     load_library()
     from polygraphy.backend.trt import engine_bytes_from_network, network_from_onnx_path
 
+    network: trt.INetworkDefinition
     with _explained(source):
         builder, network, parser = network_from_onnx_path(str(source), strongly_typed=True)
         names = [network.get_input(index).name for index in range(network.num_inputs)]
         config = _config(builder, network, [p.resolve(names) for p in profiles], options)
         # The config does not own its cache, which must outlive the build.
-        cache = options.timing_cache and _attach_timing_cache(config, Path(options.timing_cache))
+        cache = _attach_timing_cache(config, options.timing_cache) if options.timing_cache else None
         plan = engine_bytes_from_network((builder, network, parser), config)
     with replacing(target) as draft:
         draft.write_bytes(plan)
     if options.timing_cache and cache:
-        _save_timing_cache(cache, Path(options.timing_cache))
+        _save_timing_cache(cache, options.timing_cache)
 
 
 def check_options(options: BuildOptions) -> None:
@@ -91,27 +95,45 @@ def check_options(options: BuildOptions) -> None:
     _capabilities(options)
     if options.timing_cache and not has_timing_cache():
         raise ServeTuneError(f"{describe()} has no timing cache. Leave that option out.")
-    if options.tf32 is not None and not hasattr(load_library().BuilderFlag, "TF32"):
+    if options.tf32 is not None and not hasattr(trt.BuilderFlag, "TF32"):
         raise ServeTuneError(f"{describe()} has no TF32 switch. Leave that option out.")
 
 
 def has_timing_cache() -> bool:
     """Whether the library keeps timings. TensorRT-RTX times nothing, and is dropping the calls."""
-    return hasattr(load_library().IBuilderConfig, "create_timing_cache")
+    return hasattr(trt.IBuilderConfig, "create_timing_cache")
 
 
-def _config(builder: Any, network: Any, profiles: list[Profile], options: BuildOptions) -> Any:
+def can_avoid_tf32() -> bool:
+    """Whether the library has the switch, and obeys it."""
+    if not hasattr(trt.BuilderFlag, "TF32"):
+        return False
+    config = trt.Builder(logger()).create_builder_config()
+    config.clear_flag(trt.BuilderFlag.TF32)
+    return not config.get_flag(trt.BuilderFlag.TF32)
+
+
+def _config(
+    builder: trt.Builder,
+    network: trt.INetworkDefinition,
+    profiles: list[Profile],
+    options: BuildOptions,
+) -> trt.IBuilderConfig:
     from polygraphy.backend.trt import CreateConfig
 
-    trt = load_library()
     check_options(options)
     pools = {} if options.workspace is None else {trt.MemoryPoolType.WORKSPACE: options.workspace}
-    config = CreateConfig(
+    config: trt.IBuilderConfig = CreateConfig(
         profiles=[profile.to_polygraphy() for profile in profiles] or None,
         memory_pool_limits=pools,
         builder_optimization_level=options.optimization_level,
         hardware_compatibility_level=_compatibility(options),
+        # TensorRT's own default. Polygraphy's, DETAILED, describes every layer on every call.
+        profiling_verbosity=trt.ProfilingVerbosity.LAYER_NAMES_ONLY,
     )(builder, network)
+    # Without it, a context of one small shape asks for the scratch memory of the profile's largest.
+    if hasattr(trt.PreviewFeature, "RUNTIME_ACTIVATION_RESIZE_10_10"):
+        config.set_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)
     # Polygraphy clears this flag, which TensorRT itself sets.
     if hasattr(trt.BuilderFlag, "TF32"):
         (config.clear_flag if options.tf32 is False else config.set_flag)(trt.BuilderFlag.TF32)
@@ -119,13 +141,12 @@ def _config(builder: Any, network: Any, profiles: list[Profile], options: BuildO
             raise ServeTuneError(f"{describe()} cannot turn TF32 off. Leave that option out.")
     if _compatibility(options) not in (None, getattr(config, "hardware_compatibility_level", None)):
         raise ServeTuneError(f"{describe()} ignores hardware compatibility. Leave that option out.")
-    if capabilities := _capabilities(options):
+    if is_rtx() and (capabilities := _capabilities(options)):
         config.num_compute_capabilities = len(capabilities)
         for index, capability in enumerate(capabilities):
             if not config.set_compute_capability(capability, index):
-                raise ServeTuneError(
-                    f"{describe()} refuses architecture {capability.name}. Leave it out."
-                )
+                name = options.architectures[index]
+                raise ServeTuneError(f"{describe()} refuses architecture {name}. Leave it out.")
     return config
 
 
@@ -134,10 +155,7 @@ def _architecture(name: object) -> str:
     return f"SM{text}" if text.isdecimal() else text
 
 
-def _member(enum: Any, name: str, subject: str) -> Any:
-    members = dict(enum.__members__)
-    if subject == "architecture":
-        del members["NONE"]
+def _member(members: Mapping[str, _Member], name: str, subject: str) -> _Member:
     if (key := name.strip().upper().replace("-", "_")) not in members:
         raise ServeTuneError(
             f"The {subject} is {name.lower()} but {describe()} has only "
@@ -146,26 +164,29 @@ def _member(enum: Any, name: str, subject: str) -> Any:
     return members[key]
 
 
-def _compatibility(options: BuildOptions) -> Any:
+def _compatibility(options: BuildOptions) -> object:
     if options.hardware_compatibility is None:
         return None
-    levels = getattr(load_library(), "HardwareCompatibilityLevel", None)
-    if levels is None:
+    if not hasattr(trt, "HardwareCompatibilityLevel"):
         raise ServeTuneError(f"{describe()} has no hardware compatibility levels. Give none.")
+    levels = trt.HardwareCompatibilityLevel.__members__
     return _member(levels, options.hardware_compatibility, "hardware compatibility level")
 
 
 def _capabilities(options: BuildOptions) -> list[Any]:
-    if options.architectures and not is_rtx():
+    if not options.architectures:
+        return []
+    if not is_rtx():
         raise ServeTuneError(
             f"Architectures were given, but {describe()} builds only for the GPU that it runs on. "
             "Build on that GPU, or install tensorrt-rtx and set POLYGRAPHY_USE_TENSORRT_RTX=1."
         )
-    trt = load_library()
-    return [_member(trt.ComputeCapability, name, "architecture") for name in options.architectures]
+    members = trt.ComputeCapability.__members__
+    known = {name: value for name, value in members.items() if value != trt.ComputeCapability.NONE}
+    return [_member(known, name, "architecture") for name in options.architectures]
 
 
-def _attach_timing_cache(config: Any, path: Path) -> Any:
+def _attach_timing_cache(config: trt.IBuilderConfig, path: Path) -> trt.ITimingCache | None:
     with contextlib.suppress(FileNotFoundError):
         cache = config.create_timing_cache(path.read_bytes())
         if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
@@ -177,7 +198,7 @@ def _attach_timing_cache(config: Any, path: Path) -> Any:
     return cache
 
 
-def _save_timing_cache(cache: Any, path: Path) -> None:
+def _save_timing_cache(cache: trt.ITimingCache, path: Path) -> None:
     try:
         with replacing(path) as draft:
             draft.write_bytes(cache.serialize())

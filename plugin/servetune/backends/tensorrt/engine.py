@@ -6,28 +6,29 @@ import itertools
 import mmap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 
-from servetune.backends.tensorrt.library import describe, is_rtx, load_library
+from servetune.backends.tensorrt.library import describe, is_rtx, logger, trt
+from servetune.backends.tensorrt.streams import streams_of
 from servetune.errors import ServeTuneError
 from servetune.traffic.profile import Profile
 
 _KERNEL_CACHE = ".kernels"
 
-_DTYPES = {
-    "FLOAT": torch.float32,
-    "HALF": torch.float16,
-    "BF16": torch.bfloat16,
-    "INT8": torch.int8,
-    "UINT8": torch.uint8,
-    "INT32": torch.int32,
-    "INT64": torch.int64,
-    "BOOL": torch.bool,
-}
-_logger: Any = None  # TensorRT keeps the first logger that it is given, so it must outlive all
+
+def _torch_dtype(dtype: trt.DataType) -> torch.dtype:
+    return {
+        trt.DataType.FLOAT: torch.float32,
+        trt.DataType.HALF: torch.float16,
+        trt.DataType.BF16: torch.bfloat16,
+        trt.DataType.INT8: torch.int8,
+        trt.DataType.UINT8: torch.uint8,
+        trt.DataType.INT32: torch.int32,
+        trt.DataType.INT64: torch.int64,
+        trt.DataType.BOOL: torch.bool,
+    }[dtype]
 
 
 def plan_path(main: Path, number: int) -> Path:
@@ -56,10 +57,7 @@ class LoadedEngine:
     """Lives on the CUDA device that is current when it is made."""
 
     def __init__(self, plan: Path, weights: Mapping[str, torch.Tensor] = {}) -> None:
-        global _logger
-        trt = self._trt = load_library()
-        _logger = _logger or trt.Logger(trt.Logger.ERROR)
-        self._runtime = trt.Runtime(_logger)
+        self._runtime = trt.Runtime(logger())
         self._cache_name = plan.name + _KERNEL_CACHE
         # Mapped, not read: freeing so large a `bytes` would hold the interpreter.
         with plan.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
@@ -80,23 +78,24 @@ class LoadedEngine:
                     f"The values of input {name!r} decide a shape, which TensorRT cannot do "
                     "without a trip to the host. Pass that number as a Python int instead."
                 )
-        self.dtypes = {name: _DTYPES[engine.get_tensor_dtype(name).name] for name in names}
+        self.dtypes = {name: _torch_dtype(engine.get_tensor_dtype(name)) for name in names}
         self.profiles = [
             Profile({name: engine.get_tensor_profile_shape(name, index) for name in self.inputs})
             for index in range(engine.num_optimization_profiles)
         ]
-        self._kernels: Any = None
-        self._configs: dict[bool, Any] = {}
         if is_rtx():
+            self._kernels: trt.IRuntimeCache | None = None
+            self._configs: dict[bool, trt.IRuntimeConfig] = {}
             self._configure_compiler(plan.with_name(self._cache_name))
 
     def _configure_compiler(self, cache: Path) -> None:
         """TensorRT-RTX compiles kernels at load. A request must never be the one to wait."""
-        strategies = self._trt.DynamicShapesKernelSpecializationStrategy
+        assert is_rtx()
+        strategies = trt.DynamicShapesKernelSpecializationStrategy
         for specialize in (False, True):
             config = self._configs[specialize] = self._engine.create_runtime_config()
             config.set_execution_context_allocation_strategy(
-                self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
+                trt.ExecutionContextAllocationStrategy.USER_MANAGED
             )
             config.dynamic_shapes_kernel_specialization_strategy = (
                 strategies.EAGER if specialize else strategies.NONE
@@ -108,16 +107,21 @@ class LoadedEngine:
             config.set_runtime_cache(self._kernels)
 
     def save_kernels(self, folder: Path) -> None:
-        if self._kernels is not None:
+        if is_rtx() and self._kernels is not None:
             (folder / self._cache_name).write_bytes(bytes(self._kernels.serialize()))
 
     def scratch_bytes(self, profile: int) -> int:
         return int(self._engine.get_device_memory_size_for_profile_v2(profile))
 
-    def context(self, profile: int, stream: torch.cuda.Stream, *, specialize: bool) -> Any:
+    def context(
+        self, profile: int, stream: torch.cuda.Stream, *, specialize: bool
+    ) -> trt.IExecutionContext:
         """A new context with no scratch memory. With `specialize`, it will see one shape."""
-        managed = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        context = self._engine.create_execution_context(self._configs.get(specialize, managed))
+        if is_rtx():
+            context = self._engine.create_execution_context(self._configs[specialize])
+        else:
+            managed = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+            context = self._engine.create_execution_context(managed)
         if context is None:
             raise ServeTuneError("TensorRT could not create a context. Free some GPU memory.")
         if profile and not context.set_optimization_profile_async(profile, stream.cuda_stream):
@@ -127,7 +131,9 @@ class LoadedEngine:
         stream.synchronize()
         return context
 
-    def bind(self, context: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def bind(
+        self, context: trt.IExecutionContext, inputs: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
         """Point the context at contiguous `inputs` and at new outputs, which are returned."""
         for name, tensor in zip(self.inputs, inputs, strict=True):
             if not context.set_input_shape(name, tuple(tensor.shape)):
@@ -144,13 +150,22 @@ class LoadedEngine:
 
     def free(self) -> Iterator[None]:
         """Let go of one part at a time. Its contexts must be gone."""
-        self._configs.clear()
-        self._kernels = None
+        if is_rtx():
+            self._configs.clear()
+            self._kernels = None
         yield
-        self._engine = None
+        del self._engine
         yield
 
 
-def enqueue(context: Any, stream: torch.cuda.Stream) -> None:
-    if not context.execute_async_v3(stream.cuda_stream):
+def enqueue(context: trt.IExecutionContext, stream: torch.cuda.Stream) -> None:
+    """Run the engine after the work on `stream`, and before what is put there next."""
+    if stream.cuda_stream:
+        done = context.execute_async_v3(stream.cuda_stream)
+    else:  # Given the default stream, TensorRT would synchronize the whole device.
+        own = streams_of(stream.device).calls
+        own.wait_stream(stream)
+        done = context.execute_async_v3(own.cuda_stream)
+        stream.wait_stream(own)
+    if not done:
         raise ServeTuneError("TensorRT could not run the engine. See the log.")

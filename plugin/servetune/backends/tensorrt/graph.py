@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from servetune.backends.runner import IN_REQUEST, Limits
+from servetune.backends.runner import Limits
 from servetune.backends.tensorrt.engine import LoadedEngine, enqueue
 from servetune.backends.tensorrt.guards import Extremes
+from servetune.backends.tensorrt.library import is_rtx
+from servetune.backends.tensorrt.streams import Streams, capture
+from servetune.errors import ServeTuneError, one_line
 from servetune.traffic.layout import Shapes
 
 _ALIGNMENT = 256
@@ -21,6 +24,8 @@ class Graph:
 
     Between replays the input buffers hold padding: the graph's last step puts it back, and a
     call that is smaller than the graph copies in only its own corner.
+
+    Where nothing may or can be captured, `replay` enqueues the same steps one by one.
     """
 
     def __init__(
@@ -30,9 +35,12 @@ class Graph:
         shapes: Shapes,
         limits: Limits | None,
         mask: int | None,
-        streams: tuple[torch.cuda.Stream, torch.cuda.Stream],
+        streams: Streams,
+        capturable: bool,
     ) -> None:
-        stream, side = streams
+        stream, side = streams.main, streams.side
+        self.failure: str | None = None
+        """Why the capture failed, if it was tried and did."""
         device = stream.device
         with torch.inference_mode(False), torch.cuda.stream(stream):
             dtypes = [engine.dtypes[name] for name in engine.inputs]
@@ -56,25 +64,23 @@ class Graph:
 
             self._enqueue(stream, side)  # compiles and allocates, which a capture may not
             stream.synchronize()
-            self._graph = self._capture(stream, side)
+            self._graph = self._capture(stream, side) if capturable else None
         self.size = needed + 2 * self._memory.nbytes + sum(t.nbytes for t in self.outputs)
         self._device = device
 
     def _capture(
         self, stream: torch.cuda.Stream, side: torch.cuda.Stream
     ) -> torch.cuda.CUDAGraph | None:
-        """None if TensorRT-RTX says that it cannot be done, as with a branch on values."""
-        capturable = getattr(self._context, "is_stream_capturable", None)
-        if capturable and not capturable(stream.cuda_stream):
+        """None if it cannot be done, as with a branch on values. Only TensorRT-RTX can be asked."""
+        if is_rtx() and not self._context.is_stream_capturable(stream.cuda_stream):
             return None
-        graph = torch.cuda.CUDAGraph()
-        # Not `torch.cuda.graph`: it synchronizes the device and empties the allocator's cache.
-        with IN_REQUEST:
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self._enqueue(stream, side)
-            finally:
-                graph.capture_end()
+        try:
+            graph = capture(lambda: self._enqueue(stream, side), stream.device)
+        except (RuntimeError, ServeTuneError) as error:
+            self.failure = one_line(error)
+            self._enqueue(stream, side)  # If the context did not survive, no call should find out.
+            stream.synchronize()
+            return None
         graph.replay()
         stream.synchronize()
         return graph

@@ -6,12 +6,29 @@ import functools
 import importlib
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from servetune.errors import ServeTuneError, one_line
 
 _CHOICE = "POLYGRAPHY_USE_TENSORRT_RTX"
 _RTX = "tensorrt_rtx"
+
+
+class _Library:
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Tools that inspect a module's globals must not load it.
+            raise AttributeError(name)
+        return getattr(load_library(), name)
+
+
+# Reach the library through `trt`, and annotate its objects with its types: that is how
+# scripts/check_tensorrt.py holds each use against the releases that the tests cannot run.
+if TYPE_CHECKING:
+    import tensorrt as trt
+else:
+    trt = _Library()
+
+__all__ = ["describe", "extra", "is_rtx", "load_library", "logger", "trt"]
 
 
 @functools.cache
@@ -26,16 +43,26 @@ def load_library() -> Any:
         except (ImportError, OSError) as error:
             faults.append(f"{name}: {one_line(error)}")
             continue
-        if name != _RTX and int(library.__version__.split(".")[0]) < 10:
-            faults.append(f"{name}: release {library.__version__} is older than 10")
+        release: str = library.__version__
+        if name != _RTX and int(release.split(".")[0]) < 10:
+            faults.append(f"{name}: release {release} is older than 10")
             continue
         _bind_polygraphy(library)
         return library
     other = "" if choice is None else f", or unset {_CHOICE}, which rules out the other library"
     raise ServeTuneError(
-        f"TensorRT cannot be loaded ({'; '.join(faults)}). Run pip install 'servetune[tensorrt]', "
-        f"or 'servetune[tensorrt-rtx]' for an RTX card{other}."
+        f"TensorRT cannot be loaded ({'; '.join(faults)}). "
+        f"Run pip install 'servetune[{extra('tensorrt')}]', "
+        f"or 'servetune[{extra(_RTX)}]' for an RTX card{other}."
     )
+
+
+def extra(library: str) -> str:
+    """The extra that installs a library for torch's CUDA. The bare names mean CUDA 13."""
+    import torch
+
+    major = (torch.version.cuda or "").partition(".")[0]
+    return library.replace("_", "-") + (f"-cu{major}" if major in ("12", "13") else "")
 
 
 def _bind_polygraphy(library: Any) -> None:
@@ -49,6 +76,12 @@ def _bind_polygraphy(library: Any) -> None:
             and type(vars(module).get("trt")).__name__ == "LazyModule"
         ):
             vars(module)["trt"] = sys.modules["polygraphy.mod"].lazy_import(library.__name__)
+
+
+@functools.cache
+def logger() -> trt.Logger:
+    """TensorRT keeps the first logger that it is given, so it must outlive all."""
+    return trt.Logger(trt.Logger.ERROR)
 
 
 def is_rtx() -> bool:

@@ -16,6 +16,8 @@ from servetune.backends.runner import CLOSED, Declined, Limits, Then
 from servetune.backends.tensorrt.engine import LoadedEngine, enqueue, load_weights, plan_paths
 from servetune.backends.tensorrt.graph import Graph, Seat
 from servetune.backends.tensorrt.guards import Extremes
+from servetune.backends.tensorrt.library import trt
+from servetune.backends.tensorrt.streams import streams_of
 from servetune.errors import ServeTuneError, one_line
 from servetune.traffic.drift import OUTSIDE_PROFILES
 from servetune.traffic.layout import Shapes
@@ -26,9 +28,9 @@ MAX_GRAPHS = 32
 _SIGHTINGS = 8  # calls of one shape before it earns a graph
 _MAX_SHAPES = 4096
 _BREATH = 0.01
+_NO_GRAPHS = ".nographs"  # the file beside a plan whose capture failed in the builder
 
 log = logging.getLogger("servetune")
-_streams: dict[torch.device, tuple[torch.cuda.Stream, torch.cuda.Stream]] = {}
 _capturing = threading.Lock()
 
 
@@ -39,6 +41,8 @@ class TensorRTRunner:
     the engine with the tightest profile. Graphs for frequent shapes are captured by `maintain`,
     up to MAX_GRAPHS and `memory` bytes. Work is ordered on the caller's current stream, and a
     call ends with its one synchronization, so the next call may come from any stream.
+
+    After one failed capture no other is tried: not here, nor by whoever loads the saved cache.
     """
 
     def __init__(
@@ -59,18 +63,15 @@ class TensorRTRunner:
         self._seats: dict[Shapes, Seat] = {}
         self._profile_of: dict[Shapes, int | None] = {}
         self._sightings: Counter[Shapes] = Counter()
-        self._capturable = True
-        self._contexts: dict[int, Any] = {}
+        self._no_graphs = plan.name + _NO_GRAPHS
+        self._capturable = not plan.with_name(self._no_graphs).exists()
+        self._contexts: dict[int, trt.IExecutionContext] = {}
         with torch.cuda.device(self._index), torch.inference_mode(False):
-            # The allocator caches memory for each stream, so every engine uses the same two.
-            # They have a priority of their own, since torch hands out each stream again and again.
-            self._streams = _streams.setdefault(
-                self._device, (torch.cuda.Stream(priority=-1), torch.cuda.Stream(priority=-1))
-            )
+            self._streams = streams_of(self._device)
             self._load(plan)
 
     def _load(self, plan: Path) -> None:
-        weights = load_weights(plan, self._streams[0])
+        weights = load_weights(plan, self._streams.main)
         self._engines = [LoadedEngine(path, weights) for path in plan_paths(plan) or [plan]]
         first = self._engines[0]
         self.input_names: Sequence[str] = first.inputs
@@ -95,7 +96,7 @@ class TensorRTRunner:
         self._scratch = torch.empty(needed, dtype=torch.uint8, device=self._device)
         with _capturing:
             for number, (engine, index) in plain.items():
-                context = engine.context(index, self._streams[0], specialize=False)
+                context = engine.context(index, self._streams.main, specialize=False)
                 context.set_device_memory(self._scratch.data_ptr(), needed)
                 self._contexts[number] = context
         for shapes in buckets:
@@ -149,8 +150,12 @@ class TensorRTRunner:
         if profile is None:
             raise Declined(OUTSIDE_PROFILES)
         _remember(self._sightings, shapes, self._sightings[shapes] + 1)
-        bound = [_bindable(tensor) for tensor in inputs]
-        outputs = self._owners[profile][0].bind(self._contexts[profile], bound)
+        engine = self._owners[profile][0]
+        bound = [
+            _bindable(tensor, engine.dtypes[name], self._device)
+            for name, tensor in zip(engine.inputs, inputs, strict=True)
+        ]
+        outputs = engine.bind(self._contexts[profile], bound)
         enqueue(self._contexts[profile], stream)
         if self._extremes:
             self._extremes.measure([*bound, *outputs])
@@ -167,16 +172,27 @@ class TensorRTRunner:
         shapes, calls = frequent[0]
         if calls < _SIGHTINGS:
             return False
+        self._give_graph(shapes)
+        return True
+
+    def try_capture(self) -> None:
+        """Find out now, on the shapes of an earlier call, whether the engine can be captured."""
+        if self._sightings and not self._graphs:
+            self._give_graph(next(iter(self._sightings)))
+
+    def _give_graph(self, shapes: Shapes) -> None:
         try:
             if shapes not in self._graphs:
                 with torch.cuda.device(self._index):
                     self._capture(shapes)
         except (RuntimeError, ServeTuneError) as error:
-            self._capturable = False
-            log.warning("servetune: this engine runs without CUDA graphs: %s", one_line(error))
+            self._stop_capturing(one_line(error))
         with self._lock:
             self._sightings.pop(shapes, None)
-        return True
+
+    def _stop_capturing(self, reason: str) -> None:
+        self._capturable = False
+        log.warning("servetune: this engine gets no further CUDA graphs: %s", reason)
 
     def _capture(self, shapes: Shapes) -> None:
         profile = self._profile_for(shapes)
@@ -184,7 +200,11 @@ class TensorRTRunner:
             raise ServeTuneError(f"No profile of the engine holds shapes {shapes}.")
         mask = self._padding.mask if self._padding else None
         with _capturing:
-            graph = Graph(*self._owners[profile], shapes, self._limits, mask, self._streams)
+            graph = Graph(
+                *self._owners[profile], shapes, self._limits, mask, self._streams, self._capturable
+            )
+        if graph.failure:
+            self._stop_capturing(graph.failure)
         self._graphs[shapes] = graph
 
     def memory_for(self, shapes: Shapes) -> int:
@@ -193,6 +213,8 @@ class TensorRTRunner:
     def save_cache(self, folder: Path) -> None:
         for engine in self._engines:
             engine.save_kernels(folder)
+        if not self._capturable:
+            (folder / self._no_graphs).write_text("A capture of this engine failed.\n")
 
     def close(self) -> None:
         with self._lock:
@@ -213,8 +235,12 @@ class TensorRTRunner:
             del self._scratch, self._extremes
 
 
-def _bindable(tensor: torch.Tensor) -> torch.Tensor:
-    """TensorRT reads dense memory that starts on a 256-byte boundary."""
+def _bindable(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """TensorRT is given only an address, of dense memory that starts on a 256-byte boundary.
+
+    It reads its own dtype there, which for a float64 input is float32.
+    """
+    tensor = tensor.to(device, dtype)
     if tensor.is_contiguous() and tensor.data_ptr() % 256 == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

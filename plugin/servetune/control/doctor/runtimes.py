@@ -10,11 +10,13 @@ import importlib
 import importlib.metadata
 import importlib.util
 import json
+import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 from servetune.control.doctor.finding import Finding
@@ -38,6 +40,8 @@ def check_torch() -> Iterator[Finding]:
         if importlib.util.find_spec("nvgpu") is None:
             remedy = "Set disable_system_metrics=true in config.properties, or: pip install nvgpu"
             yield Finding("GPU metrics", "warning", "TorchServe's need nvgpu", remedy)
+        yield from check_modelopt()
+        yield from check_tensorrt_build()
         yield _tensorrt()
     elif card := _listed_gpu():
         remedy = (
@@ -57,15 +61,54 @@ def _listed_gpu() -> str | None:
     return listed.split(" (UUID")[0].strip() if listed.startswith("GPU") else None
 
 
-def _tensorrt() -> Finding:
-    from servetune.backends.tensorrt.library import describe, load_library
-
-    remedy = 'In the checkout, run: pip install ".[tensorrt]" (".[tensorrt-rtx]" for an RTX card)'
+def check_modelopt() -> Iterator[Finding]:
+    """ModelOpt names its releases of onnx only in an extra that we avoid, so pip may not know."""
     try:
-        library = load_library()
+        declared = importlib.metadata.requires("nvidia-modelopt") or []
+    except importlib.metadata.PackageNotFoundError:
+        return
+    version = importlib.metadata.version("onnx")
+    for needed in map(Requirement, declared):
+        applies = needed.marker is None or needed.marker.evaluate({"extra": "onnx"})
+        if needed.name == "onnx" and applies and version not in needed.specifier:
+            found = f"it supports onnx{needed.specifier}, but {version} is installed"
+            yield Finding(
+                "ModelOpt", "warning", found, f"Run: pip install 'onnx{needed.specifier}'"
+            )
+
+
+def check_tensorrt_build() -> Iterator[Finding]:
+    """There is a build for each CUDA, and the driver may be too old for any but torch's."""
+    import torch
+
+    from servetune.backends.tensorrt.library import extra
+
+    installed = {str(dist.name).replace("_", "-") for dist in importlib.metadata.distributions()}
+    for name in sorted(installed):
+        build = re.fullmatch(r"((tensorrt(?:-rtx)?)-cu\d+)-bindings", name)
+        if build and extra(build[2]) not in (build[1], build[2]):
+            parts = sorted(n for n in installed if n == build[2] or n.startswith(build[1]))
+            yield Finding(
+                "TensorRT's CUDA",
+                "warning",
+                f"{build[1]} is installed, but torch has CUDA {torch.version.cuda}",
+                f"Run: pip uninstall {' '.join(parts)}; then in the checkout: "
+                f'pip install ".[{extra(build[2])}]"',
+            )
+
+
+def _tensorrt() -> Finding:
+    from servetune.backends.tensorrt.library import describe, extra, load_library, logger, trt
+
+    remedy = (
+        f'In the checkout, run: pip install ".[{extra("tensorrt")}]" '
+        f'(".[{extra("tensorrt_rtx")}]" for an RTX card)'
+    )
+    try:
+        load_library()
         for module in ("polygraphy.backend.trt", "modelopt.onnx.quantization"):
             importlib.import_module(module)
-        library.Builder(library.Logger(library.Logger.ERROR))
+        trt.Builder(logger())
     except ServeTuneError as error:
         return Finding("TensorRT", "fault", one_line(error).partition(". Run ")[0], remedy)
     except (ImportError, OSError, RuntimeError, TypeError) as error:

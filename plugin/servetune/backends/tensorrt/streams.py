@@ -1,0 +1,69 @@
+"""The CUDA streams that engines use, and capturing work on them as a graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from servetune.backends.runner import IN_REQUEST
+
+
+class Streams(NamedTuple):
+    main: torch.cuda.Stream
+    """For loading and capturing."""
+    side: torch.cuda.Stream
+    """For what a graph runs beside the engine."""
+    calls: torch.cuda.Stream
+    """Stands in for the default stream. It is never captured."""
+
+
+_streams: dict[torch.device, Streams] = {}
+# In torch 2.11 the allocators keep a pointer to a graph whose capture failed.
+_failed: list[torch.cuda.CUDAGraph] = []
+
+
+def streams_of(device: torch.device) -> Streams:
+    """The allocator caches memory for each stream, so every engine uses the same ones.
+
+    They have a priority of their own, since torch hands out each stream again and again.
+    """
+    if device not in _streams:
+        made = Streams(*(torch.cuda.Stream(device, priority=-1) for _ in Streams._fields))
+        _streams.setdefault(device, made)
+    return _streams[device]
+
+
+def capture(work: Callable[[], object], device: torch.device) -> torch.cuda.CUDAGraph:
+    """The graph of what `work` enqueues on the current stream. A failure leaves torch usable."""
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    with IN_REQUEST:
+        try:
+            _record(graph, pool, work)
+        except BaseException:
+            _failed.append(graph)
+            _recover(pool, device)
+            raise
+    return graph
+
+
+def _record(graph: torch.cuda.CUDAGraph, pool: Any, work: Callable[[], object]) -> None:
+    # Not `torch.cuda.graph`: it synchronizes the device and empties the allocator's cache.
+    graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    try:
+        work()
+    finally:
+        graph.capture_end()
+
+
+def _recover(pool: Any, device: torch.device) -> None:
+    """Do what `capture_end` skips when it raises in torch 2.11.
+
+    The allocator would never again release cached memory. The generator would refuse every
+    random number, until some capture ends well.
+    """
+    with contextlib.suppress(RuntimeError):  # later releases have done it
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+    _record(torch.cuda.CUDAGraph(), None, torch.empty(1, device=device).zero_)
