@@ -107,7 +107,8 @@ def task_options(job: Job) -> dict[str, Any]:
     if job.device != "cpu":
         from ray._private.accelerators import NvidiaGPUAcceleratorManager as names
 
-        card = job.hardware.partition(" on ")[2]
+        # Only the driver's name for the card: Ray's name for a GeForce has every word in it.
+        card = job.hardware.partition(" on ")[2].partition(" (sm_")[0]
         options |= {"num_gpus": 1, "accelerator_type": names._gpu_name_to_accelerator_type(card)}
     return options
 
