@@ -1,21 +1,26 @@
-"""This machine: its processes and its free memory."""
+"""This machine: its processes, and the memory and cores that its control groups leave."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import socket
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from servetune.data import Data, digest
 
-_CGROUP_FILES = (
-    ("memory.max", "memory.current", "memory.stat"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
+_CPU_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
 
 
 class Process(Data):
@@ -59,17 +64,63 @@ def _pids() -> str:
         return digest(socket.gethostname())
 
 
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Where this process's group and those above it may be, in cgroup v2 and v1.
+
+    A container sees its own group at the root, whatever path it is told.
+    """
+    told = {"": "/", controller: "/"}
+    with contextlib.suppress(OSError, ValueError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, names, path = line.split(":", 2)
+            told |= {name: path for name in names.split(",") if name in told}
+    for name, path in told.items():
+        own = Path() if ".." in path.split("/") else Path(path.lstrip("/"))
+        yield from (_CGROUPS / name / group for group in (own, *own.parents))
+
+
+class MemoryLimit(NamedTuple):
+    """A control group's. Past it the kernel may kill every process of the container."""
+
+    limit: int
+    free: int
+
+    @property
+    def reserve(self) -> int:
+        """What a builder leaves free, for the workers and for its own next allocation."""
+        return min(self.limit // 10, 2**30)
+
+
+def memory_limit() -> MemoryLimit | None:
+    """The limit that is nearest to being reached, if there is any."""
+    found = []
+    for group in _cgroups("memory"):
+        for limit_file, used_file, total in _MEMORY_FILES:
+            with contextlib.suppress(OSError, ValueError):
+                limit = int((group / limit_file).read_text())
+                if limit < 2**62:  # v1's way to say "max"
+                    used = int((group / used_file).read_text())
+                    stat = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                    cached = (int(stat.get(f"{total}{n}_file", 0)) for n in ("inactive", "active"))
+                    found.append(MemoryLimit(limit, limit - used + sum(cached)))
+    return min(found, key=lambda each: each.free - each.reserve, default=None)
+
+
 def free_memory() -> int:
     """Bytes that can be had without swapping, within the container's limit if there is one."""
-    free = int(psutil.virtual_memory().available)
-    for names in _CGROUP_FILES:
-        with contextlib.suppress(OSError, ValueError):
-            limit, used, stat = (Path("/sys/fs/cgroup", name).read_text() for name in names)
-            fields = dict(line.split() for line in stat.splitlines())
-            cached = sum(int(fields.get(name, 0)) for name in ("inactive_file", "active_file"))
-            free = min(free, int(limit) - int(used) + cached)
-    return free
+    free, group = int(psutil.virtual_memory().available), memory_limit()
+    return min(free, group.free) if group else free
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may run on, and no more than its quota of time keeps busy."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    for group in _cgroups("cpu"):
+        for names in _CPU_FILES:
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
+                if quota > 0:
+                    cores = min(cores, math.ceil(quota / period))
+    return cores

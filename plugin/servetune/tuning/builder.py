@@ -7,23 +7,27 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filelock import FileLock
-
 from servetune.data import digest
 from servetune.errors import Conflict, ServeTuneError, Untunable, one_line
-from servetune.host import free_memory
+from servetune.host import free_memory, memory_limit
 from servetune.policy import MOST_FAILURES, Job, Task
 from servetune.store.store import ModelStore, Store
 from servetune.tuning import model_folder
 from servetune.tuning.journal import Journal
-from servetune.tuning.process import enforce, settle
+from servetune.tuning.process import CONTAINER, end_after, enforce, settle
+from servetune.tuning.turn import Turn
 
 if TYPE_CHECKING:
     from torch import nn
+
+Watch = Callable[[Path, float], AbstractContextManager[None]]
+"""Encloses the user's `initialize`, given its folder and the seconds that a worker has for it."""
+_STARTUP_TIMEOUT = 120.0  # TorchServe's default
 
 log = logging.getLogger("servetune")
 
@@ -39,23 +43,40 @@ def main() -> None:
         return
     work = model.work_folder(job.target)
 
-    def stop(reason: str, setting: str) -> None:
-        advice = "Raise that setting, then run 'servetune rebuild'."
-        passing = setting == "build_memory" and not job.settings.build_memory  # what was free
-        journal.cut_short(
-            f"The build was stopped: {reason} ({setting}). {advice}", final=not passing
-        )
-
-    journal.stage("waiting for another model's builder")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") if job.device != "cpu" else None
-    with FileLock(model.store.scratch("devices") / f"{digest(job.device, visible)}.lock"):
-        journal.stage("loading the model")
-        memory = job.settings.build_memory or int(0.8 * free_memory())
-        enforce(job.settings.build_timeout, memory, stop)
-        try:
-            _concluding(journal, None, lambda: _build(job, model, journal, work))
-        finally:
-            shutil.rmtree(work, ignore_errors=True)
+    lock = model.store.scratch("devices") / f"{digest(job.device, visible)}.lock"
+    turn = Turn(lock, journal.stage)
+
+    def stuck(hindrance: str) -> None:
+        final = max(attempt.setbacks for attempt in journal.earlier.values()) + 1 >= MOST_FAILURES
+        advice = " Then run 'servetune rebuild'." if final else ""
+        journal.cut_short(f"The build was stopped: {hindrance}.{advice}", final)
+
+    def stop(reason: str, setting: str) -> None:
+        if setting == CONTAINER:
+            advice = "Raise its memory limit, run fewer workers, or set servetune.builder."
+            journal.cut_short(f"The build was stopped: {reason}. {advice}", final=False)
+        elif setting == "build_timeout" and (hindrance := turn.hindrance()):
+            stuck(hindrance)
+        else:
+            advice = "Raise that setting, then run 'servetune rebuild'."
+            passing = setting == "build_memory" and not job.settings.build_memory  # what was free
+            journal.cut_short(
+                f"The build was stopped: {reason} ({setting}). {advice}", final=not passing
+            )
+
+    turn.take()
+    reserve = group.reserve if (group := memory_limit()) else 0
+    memory = job.settings.build_memory or int(0.8 * max(free_memory() - reserve, 0))
+    deadline = enforce(job.settings.build_timeout, memory, stop)
+    watch = partial(
+        turn.initializing, deadline=deadline, give_up=lambda why: end_after(partial(stuck, why))
+    )
+    try:
+        _concluding(journal, None, lambda: _build(job, model, journal, work, watch))
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+        turn.leave()
     journal.close()
 
 
@@ -80,9 +101,9 @@ def _concluding(journal: Journal, signature: str | None, work: Callable[[], None
         journal.abandon("failed", f"The build failed: {one_line(error)}", final, signature)
 
 
-def _build(job: Job, model: ModelStore, journal: Journal, work: Path) -> None:
+def _build(job: Job, model: ModelStore, journal: Journal, work: Path, watch: Watch) -> None:
     shutil.rmtree(work, ignore_errors=True)
-    run_tasks(_load(job, model, work / "model"), model, journal, work)
+    run_tasks(_load(job, model, work / "model", watch), model, journal, work)
 
 
 def run_tasks(
@@ -96,7 +117,9 @@ def run_tasks(
         shutil.rmtree(folder)
 
 
-def _load(job: Job, model: ModelStore, folder: Path) -> dict[str, nn.Module]:
+def _load(
+    job: Job, model: ModelStore, folder: Path, watch: Watch = lambda *_: nullcontext()
+) -> dict[str, nn.Module]:
     """Run the user's `initialize` again, in a copy of the model's folder."""
     import torch
 
@@ -128,7 +151,10 @@ def _load(job: Job, model: ModelStore, folder: Path) -> dict[str, nn.Module]:
     sys.path[:] = dict.fromkeys([*own, str(folder), *sys.path[1:]])
     os.chdir(folder)
     context = fresh_context(job.model, folder, job.gpu_id, job.batch_size)
-    handler = start_handler(job.settings.handler, context)
+    os.environ["SERVETUNE_BUILDER"] = "1"
+    timeout = (context.model_yaml_config or {}).get("startupTimeout")
+    with watch(folder, timeout if isinstance(timeout, int) and timeout > 0 else _STARTUP_TIMEOUT):
+        handler = start_handler(job.settings.handler, context)
     modules = find_modules(handler.roots, job.settings.modules)
     if weights_digest(modules) != job.weights:
         raise Untunable(
