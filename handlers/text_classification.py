@@ -34,7 +34,10 @@ class TextClassification:
         # The Rust tokenizer is called directly: its Python wrapper costs more than it does.
         tokenizer = AutoTokenizer.from_pretrained(folder)
         positions = getattr(self.model.config, "max_position_embeddings", 512)
-        length = int(options.get("max_length") or min(tokenizer.model_max_length, positions))
+        given = options.get("max_length") or int(min(tokenizer.model_max_length, positions))
+        if not str(given).isdecimal():
+            raise ValueError(f"handler.max_length is {given!r}: write digits only, as in 1024.")
+        length = int(given)
         padding = options.get("padding", "longest")
         if padding not in ("longest", "max_length"):
             raise ValueError(f"handler.padding is {padding!r}: write longest or max_length.")

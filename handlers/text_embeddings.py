@@ -33,6 +33,8 @@ class TextEmbeddings:
         torch.manual_seed(0)  # Weights that the checkpoint lacks are then equal in every worker.
         self.model = AutoModel.from_pretrained(folder).to(self.device).eval()
         self.normalize = options.get("normalize", True)
+        if self.normalize not in (True, False):
+            raise ValueError(f"handler.normalize is {self.normalize!r}: write true or false.")
         self.pooling = options.get("pooling", "mean")
         if self.pooling not in ("mean", "cls"):
             raise ValueError(f"handler.pooling is {self.pooling!r}: write mean or cls.")
@@ -40,7 +42,10 @@ class TextEmbeddings:
         # The Rust tokenizer is called directly: its Python wrapper costs more than it does.
         tokenizer = AutoTokenizer.from_pretrained(folder)
         positions = getattr(self.model.config, "max_position_embeddings", 512)
-        length = int(options.get("max_length") or min(tokenizer.model_max_length, positions))
+        given = options.get("max_length") or int(min(tokenizer.model_max_length, positions))
+        if not str(given).isdecimal():
+            raise ValueError(f"handler.max_length is {given!r}: write digits only, as in 1024.")
+        length = int(given)
         padding = options.get("padding", "longest")
         if padding not in ("longest", "max_length"):
             raise ValueError(f"handler.padding is {padding!r}: write longest or max_length.")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
@@ -12,37 +13,15 @@ from pydantic_core import ErrorDetails
 
 from servetune.data import digest
 from servetune.errors import ServeTuneError
+from servetune.quantities import Amount, Count, Seconds, Share, Size
 
-_SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
-_SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
+SECTION = "servetune"
 _METRIC, _STORE, _RAY = r"^[\w./-]+:\w+$", r"^(/|~/|(?i:s3)://[^/])", r"^ray://\S+$"
 _EXPECTED = {
     _METRIC: "a file and a function, such as metrics.py:loss",
     _STORE: "a folder's absolute path, or s3://BUCKET/PREFIX",
     _RAY: "a Ray cluster such as ray://head:10001; leave it out to build locally",
 }
-
-
-def _seconds(value: Any) -> Any:
-    if not isinstance(value, str):
-        return _number(value)
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", value.strip().lower())
-    unit = match and (match[2] if match[2] in _SECONDS else match[2].removesuffix("s") or "s")
-    if not match or unit not in _SECONDS or match[2] == "ms":
-        raise ValueError("expected a time such as 90s, 10m, 2h or 7d")
-    return float(match[1]) * _SECONDS[unit]
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("expected a number")
-    return value
-
-
-def _share(value: Any) -> Any:
-    if isinstance(value, str) and value.strip().endswith("%"):
-        return float(value.strip()[:-1]) / 100
-    return _number(value)
 
 
 def _word(value: Any) -> Any:
@@ -63,11 +42,6 @@ def _listed(value: Any) -> Any:
 Word = BeforeValidator(_word)
 Precision = Annotated[Literal["fp32", "fp16", "bf16", "int8", "fp8"], Word]
 Kind = Annotated[Literal["scores", "labels", "embedding", "values", "exact"], Word]
-Seconds = Annotated[float, BeforeValidator(_seconds), Field(ge=0)]
-Share = Annotated[float, BeforeValidator(_share), Field(ge=0, le=1)]
-Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
-Amount = Annotated[float, BeforeValidator(_number), Field(ge=0)]
-Size = Annotated[ByteSize, BeforeValidator(_number), Field(ge=1024)]
 
 
 class _Section(BaseModel):
@@ -135,25 +109,49 @@ class Settings(_Section):
         return digest(gate, sorted(self.precisions or ()), self.padding_unused, self.min_speedup)
 
 
-def parse_settings(section: object) -> Settings:
-    """Check the value of the `servetune:` key. Raises ServeTuneError, naming every fault."""
+def parse_settings(
+    section: object, where: Callable[[Sequence[str]], str] | None = None
+) -> Settings:
+    """Check the value of the `servetune:` key. Raises ServeTuneError, naming every fault.
+
+    `where` says where the setting at a path was written.
+    """
+
+    def refuse(*faults: tuple[Sequence[str], str]) -> ServeTuneError:
+        lines = (f"{where(path)}: {fault}" if where else fault for path, fault in faults)
+        return ServeTuneError("\n".join(lines))
+
     if section is None:
         return Settings()
     if not isinstance(section, Mapping):
-        raise ServeTuneError(
-            f"servetune: is {section!r} but should hold settings. "
-            "Put one 'key: value' on each line below it, indented."
+        fault = (
+            f"servetune: is {_shown(section)} but should hold settings. Put one 'key: value' on "
+            "each line below it, indented, with a plain space after the colon."
         )
+        raise refuse(([], fault))
     try:
         settings = Settings.model_validate(dict(section))
     except ValidationError as error:
-        raise ServeTuneError("\n".join(map(_explain, error.errors()))) from None
+        raise refuse(*((_path(fault), _explain(fault)) for fault in error.errors())) from None
     if settings.min_samples > settings.max_samples:
-        raise ServeTuneError(
+        fault = (
             f"servetune.min_samples is {settings.min_samples} but at most {settings.max_samples} "
             "rows are kept. Lower it, or raise max_samples."
         )
+        raise refuse((["min_samples" if "min_samples" in section else "max_samples"], fault))
+    for name in settings.builder_resources:
+        if "_" in name and name in Settings.model_fields:
+            fault = f"servetune.builder_resources holds the setting {name}. Indent it less."
+            raise refuse((["builder_resources", name], fault))
     return settings
+
+
+def _shown(value: object) -> str:
+    return repr(value) if isinstance(value, str) else reprlib.repr(value)
+
+
+def _path(fault: ErrorDetails) -> list[str]:
+    return [str(part) for part in fault["loc"] if not isinstance(part, int)]
 
 
 def _nearest(word: object, choices: Iterable[str]) -> str:
@@ -161,16 +159,19 @@ def _nearest(word: object, choices: Iterable[str]) -> str:
 
 
 def _explain(fault: ErrorDetails) -> str:
-    path = [str(part) for part in fault["loc"] if not isinstance(part, int)]
+    path = _path(fault)
     subject = ".".join(["servetune", *path])
     if fault["type"] == "extra_forbidden":
         gate = list(GateSettings.model_fields)
         known = gate if len(path) > 1 else [*Settings.model_fields, *(f"gate.{k}" for k in gate)]
+        subject = subject if subject.isprintable() else repr(subject)
+        if len(path) > 1 and path[-1] in Settings.model_fields:
+            return f"{subject} is not a setting of the gate. Indent it as far as 'gate:'."
         return f"{subject} is not a setting. Did you mean {_nearest(path[-1], known)}?"
-    found = f"{subject} is {fault['input']!r}"
+    found = f"{subject} is {_shown(fault['input'])}"
     if fault["type"] == "literal_error":
         choices = re.findall(r"'([^']+)'", str(fault["ctx"]["expected"]))
-        nearest = _nearest(fault["input"], choices)
+        nearest = _nearest(_shown(fault["input"]).strip("'"), choices)
         return f"{found} but should be one of {', '.join(choices)}. Did you mean {nearest}?"
     if fault["type"].startswith("byte_size"):
         return f"{found}: expected a size such as 500MB or 2GB."

@@ -21,6 +21,13 @@ from servetune.settings import GateSettings, Settings, parse_settings
         ("cooldown", "2 Hours", 7200),
         ("shadow_share", "5%", 0.05),
         ("mode", " Observe", "observe"),
+        ("cooldown", "10 MIN", 600),
+        ("cooldown", "0.125", 0.125),
+        ("min_samples", "0500", 500),
+        ("min_speedup", "1.125", 1.125),
+        ("shadow_share", "2.125%", 0.02125),
+        ("disk_budget", "500M", 5 * 10**8),
+        ("disk_budget", "1.5 GiB", 3 * 2**29),
     ],
 )
 def test_settings_as_people_type_them(key, typed, meant):
@@ -38,6 +45,14 @@ def test_settings_as_people_type_them(key, typed, meant):
         ({"min_samples": True}, "expected a number"),
         ({"min_samples": 5000}, "raise max_samples"),
         ("int8", "should hold settings"),
+        ({"cooldown": "1M"}, "Write 1m for minutes"),
+        ({"cooldown": "1.500s"}, "as 1500 or as 1.5"),
+        ({"disk_budget": "1.024MB"}, "as 1024 or as 1.0240"),
+        ({"disk_budget": "2000,5MB"}, "a comma may mark"),
+        ({"disk_budget": "2GB 500MB"}, "a size such as"),
+        ({"shadow_share": "0,5%"}, "a comma may mark"),
+        ({"builder_resources": {"avx512": 1, "min_samples": 5}}, "Indent it less"),
+        ({"gate": {"mode": "observe"}}, "Indent it as far as 'gate:'"),
     ],
 )
 def test_a_wrong_setting_is_named_with_its_remedy(section, words):
@@ -62,6 +77,14 @@ def test_only_settings_that_judge_an_engine_orphan_it():
     usual = Settings().gated_under()
     assert Settings(cooldown=1, mode="observe").gated_under() == usual
     assert Settings(gate={"min_cosine": 0.999}).gated_under() != usual
+
+
+def test_settings_have_the_digests_that_stored_engines_were_filed_under():
+    section = {"precisions": "int8, fp32", "min_speedup": 1.125, "gate": {"min_cosine": "99.5%"}}
+    assert [parse_settings(s).gated_under() for s in ({}, section)] == [
+        "1c9d45557216",
+        "b9f3b3c6970e",
+    ]
 
 
 def test_every_setting_is_documented():

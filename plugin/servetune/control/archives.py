@@ -10,9 +10,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import ts
 import yaml
 
 from servetune.control.archive_forms import (
@@ -25,7 +27,8 @@ from servetune.control.archive_forms import (
 )
 from servetune.control.model_config import ModelConfig, apply_overrides
 from servetune.errors import ServeTuneError
-from servetune.settings import parse_settings
+from servetune.settings import SECTION
+from servetune.strict_json import read_json
 
 ENTRY = "servetune_handler.py"
 _CONFIG = "model-config.yaml"
@@ -52,14 +55,14 @@ def ready_made_handler(name: str) -> Path:
 def wrap_archive(source: Path, target: Path, overrides: Mapping[str, object] = {}) -> list[str]:
     """Write a self-tuning copy of `source`. `overrides` maps dotted settings to their values.
 
-    Returns notes for the user on what TorchServe will do differently with the copy.
+    Returns notes for the user on what may not be as they meant it in the copy.
     """
     try:
         check_paths(source, target)
         with read_archive(source) as members:
-            write_archive(target, wrap_members(source, members, overrides))
-            had_config = _read_manifest(source, members)["model"].get("configFile")
-            return [] if had_config else [_TIMEOUTS]
+            notes: list[str] = []
+            write_archive(target, wrap_members(source, members, overrides, notes))
+            return notes
     except OSError as error:
         raise ServeTuneError(
             f"{source} could not be copied to {target}: {error}. "
@@ -68,9 +71,13 @@ def wrap_archive(source: Path, target: Path, overrides: Mapping[str, object] = {
 
 
 def wrap_members(
-    source: Path, members: Mapping[str, Member], overrides: Mapping[str, object]
+    source: Path,
+    members: Mapping[str, Member],
+    overrides: Mapping[str, object],
+    notes: list[str] | None = None,
 ) -> dict[str, Member]:
-    """The files of the self-tuning archive, given those of `source`."""
+    """The files of the self-tuning archive, given those of `source`. Adds to `notes`."""
+    notes = [] if notes is None else notes
     manifest = _read_manifest(source, members)
     model = manifest["model"]
     if model.get("configFile"):
@@ -80,8 +87,12 @@ def wrap_members(
                 f"{source}: the manifest names the config {config_name!r}, which is not in the "
                 "archive. Make the archive again with torch-model-archiver --config-file."
             )
-        config = ModelConfig(members[config_name].read(), f"{source}: {config_name}")
+        code = [member.read for name, member in members.items() if name.endswith(".py")]
+        config = ModelConfig(members[config_name].read(), f"{source}: {config_name}", code)
+        notes += config.notes
     else:
+        _check_unnamed_configs(source, members)
+        notes.append(_TIMEOUTS)
         # A file that the manifest does not name is the handler's own, and stays as it is.
         config_name = _CONFIG
         while config_name in members:
@@ -90,18 +101,25 @@ def wrap_members(
 
     section = config.section
     if not isinstance(section, Mapping):
-        section = parse_settings(section).model_dump(exclude_unset=True)
+        section = config.settings(section).model_dump(exclude_unset=True)
     if not _is_entry(model["handler"]):
+        named = section.get("handler")
+        if not isinstance(named, str | None):
+            config.settings({"handler": named})
+        if named not in (None, model["handler"]) and "handler" not in overrides:
+            notes.append(
+                f"{config.where(['handler'])}: servetune.handler is {named!r}, but the manifest's "
+                f"{model['handler']!r} takes its place. To keep it, pass --set handler={named}."
+            )
         section = {**section, "handler": model["handler"]}
     section = apply_overrides(section, overrides)
-    handler = parse_settings(section).handler
+    handler = config.settings(section, overrides).handler
     if not handler or _is_entry(handler):
         raise ServeTuneError(
             f"{source}: servetune.handler does not name the model's own handler. "
             "Pass --set handler=FILE.py, or the name of a stock handler."
         )
-    if handler != model["handler"] and handler.endswith(".py"):
-        _check_handler(source, handler, members)
+    notes += _check_handler(source, handler, members, bool(model.get("requirementsFile")))
 
     model.update(handler=ENTRY, configFile=config_name)
     return {
@@ -116,13 +134,37 @@ def _is_entry(handler: str) -> bool:
     return re.fullmatch(r"(.*/)?servetune_handler(\.py)?(:handle)?", handler) is not None
 
 
-def _check_handler(source: Path, handler: str, members: Mapping[str, Member]) -> None:
-    if posixpath.basename(handler) not in members:
-        files = ", ".join(name for name in members if name.endswith(".py") and name != ENTRY)
-        raise ServeTuneError(
-            f"{source}: servetune.handler is {handler!r}, which is not in the archive. "
-            f"Add it with --extra-files, or name one of its Python files: {files or 'none'}."
-        )
+def _check_unnamed_configs(source: Path, members: Mapping[str, Member]) -> None:
+    for name, member in members.items():
+        if re.fullmatch(r"[^/]+\.ya?ml", name):
+            content = member.read()
+            if found := re.search(rb"(?m)^(\xef\xbb\xbf)?%b *:" % SECTION.encode(), content):
+                line = content.count(b"\n", 0, found.start()) + 1
+                raise ServeTuneError(
+                    f"{source}: {name}, line {line}: these settings would be ignored, since the "
+                    "manifest names no model config. Archive that file with --config-file."
+                )
+
+
+def _check_handler(
+    source: Path, handler: str, members: Mapping[str, Member], has_requirements: bool
+) -> list[str]:
+    """Look for the handler as TorchServe will. Returns a note if only the server can tell."""
+    file = posixpath.basename(handler.partition(":")[0])
+    module = file.removesuffix(".py")
+    forms = re.escape(module.replace(".", "/")) + r"(/__init__)?\.(pyc?|([\w-]+\.)?so)"
+    stock = Path(ts.__file__).parent / "torch_handler" / f"{handler}.py"
+    if any(re.fullmatch(forms, name) for name in members) or os.path.isfile(stock):
+        return []
+    missing = f"{source}: the handler is {handler!r}, which is not in the archive"
+    installable = has_requirements or "." in module
+    if file == module and (installable or (module.isidentifier() and find_spec(module))):
+        return [f"{missing}. It must be installed for the Python that runs TorchServe."]
+    files = ", ".join(name for name in members if name.endswith(".py") and name != ENTRY)
+    raise ServeTuneError(
+        f"{missing}. Make the archive again with that file, or pass --set handler= with a stock "
+        f"handler or one of its Python files: {files or 'none'}."
+    )
 
 
 def check_paths(source: Path, target: Path) -> None:
@@ -148,7 +190,7 @@ def _read_manifest(source: Path, members: Mapping[str, Member]) -> dict[str, Any
     if MANIFEST not in members:
         raise ServeTuneError(f"{source} has no {MANIFEST}, so it is no model archive. {remedy}")
     try:
-        manifest = json.loads(members[MANIFEST].read())
+        manifest = read_json(members[MANIFEST].read())
     except ValueError as error:
         raise ServeTuneError(f"{source}: {MANIFEST} is not JSON ({error}). {remedy}") from None
     model = manifest.get("model") if isinstance(manifest, dict) else None

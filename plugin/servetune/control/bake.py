@@ -30,10 +30,11 @@ def bake(model: str, output: Path, archive: Path | None = None, home: Home | Non
         raise Conflict(f"No engine serves {model}, so there is none to bake in. {_why(served)}")
     source = archive or _served_folder(served)
     check_paths(source, output)
+    notes: list[str] = []
     with read_archive(source, set(ADDED)) as members:
         added = {name: _member(content) for name, content in files.items()}
-        write_archive(output, wrap_members(source, members, {}) | added)
-    return f"Wrote {output} with {' and '.join(engines)}."
+        write_archive(output, wrap_members(source, members, {}, notes) | added)
+    return "\nNote: ".join([f"Wrote {output} with {' and '.join(engines)}.", *notes])
 
 
 def _why(served: Served) -> str:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from pathlib import Path
 
 from servetune.errors import ServeTuneError, one_line
+from servetune.strict_json import read_json
 from servetune.traffic.profile import Profile
 
 _SHAPE = r"\d+(?:\s*[x\u00d7*]\s*\d+)*"
@@ -49,7 +49,7 @@ def parse_profiles(text: str) -> list[Profile]:
 
 def _from_json(subject: str, text: str | bytes) -> list[Profile]:
     try:
-        data = json.loads(text)
+        data = read_json(text, repeats=False)
     except ValueError as error:
         raise ServeTuneError(f"{subject} is not JSON: {error}. Mend that place.") from None
     if not data:

@@ -14,6 +14,7 @@ from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 from ts.model_loader import TsModelLoader
 from ts.service import Service
 
+from servetune.config_file import misplaced_handler
 from servetune.errors import ServeTuneError
 
 
@@ -37,10 +38,13 @@ class UserHandler(NamedTuple):
 
 def start_handler(name: object, context: Any) -> UserHandler:
     """Import a handler (a file, `file:function` or a stock name) and run its `initialize`."""
+    if not isinstance(name, str):  # The tuner reports the slip, and the model is served untuned.
+        name = misplaced_handler(Path(context.system_properties["model_dir"])) or name
     if not isinstance(name, str) or not name or "servetune_handler" in name:
         raise ServeTuneError(
             f"servetune.handler is {name!r} in the model's config but should name your own "
-            "handler. Add 'handler: my_handler.py' under 'servetune:', or use 'servetune wrap'."
+            "handler. Add 'handler: my_handler.py' under 'servetune:' in the --config-file, or "
+            "use 'servetune wrap'."
         )
     loader = TsModelLoader()
     try:

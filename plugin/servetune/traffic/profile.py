@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from servetune.errors import ServeTuneError
+from servetune.strict_json import read_json
 
 Shape = tuple[int, ...]
 InputKey = str | int | tuple[str | int, ...]
@@ -107,7 +108,7 @@ class Profile(Mapping[str, ShapeRange]):
     def from_json(cls, text: str | bytes) -> Profile:
         """The inverse of `to_json`."""
         try:
-            return cls.from_dict(json.loads(text))
+            return cls.from_dict(read_json(text, repeats=False))
         except ValueError as error:
             raise ServeTuneError(f"The profile is not JSON: {error}. Mend that place.") from None
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from pydantic import ByteSize, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 
 from servetune.control.model_config import apply_overrides, parse_assignments
 from servetune.control.processes import exit_on_signals
 from servetune.control.profile_text import parse_profiles
 from servetune.errors import ServeTuneError
+from servetune.host import usable_cores
+from servetune.quantities import AMBIGUOUS, Bytes
 from servetune.settings import GateSettings, parse_settings
 
 if TYPE_CHECKING:
@@ -144,7 +147,7 @@ def build(
             save_onnx=save_onnx,
             save_cache=save_cache,
             limits=limits,
-            threads=threads,
+            threads=threads or usable_cores(),
             progress=progress,
         )
     typer.echo("\n".join(_summary(result)))
@@ -180,12 +183,11 @@ def _progress() -> Iterator[Callable[[str], None]]:
 
 
 def _gate_settings(items: list[str]) -> GateSettings:
-    try:
-        assignments = parse_assignments(f"gate.{item.removeprefix('gate.')}" for item in items)
-    except ServeTuneError:
+    if not all(re.fullmatch(r"(?s)\s*[^=\s][^=]*=\s*\S.*", item) for item in items):
         raise ServeTuneError(
             f"--gate has {items} but each should be KEY=VALUE, such as --gate min_cosine=0.995."
-        ) from None
+        )
+    assignments = parse_assignments(f"gate.{item.removeprefix('gate.')}" for item in items)
     return parse_settings(apply_overrides({}, assignments)).gate
 
 
@@ -195,6 +197,10 @@ def _items(values: list[str] | None) -> list[str]:
 
 def _size(option: str, text: str) -> int:
     try:
-        return int(TypeAdapter(ByteSize).validate_python(text))
-    except ValidationError:
-        raise ServeTuneError(f"{option} is {text!r}. Give a size such as 500MB or 2GiB.") from None
+        return int(TypeAdapter(Bytes).validate_python(text))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        why = f": {fault['msg']}" if fault["type"] == AMBIGUOUS else ""
+        raise ServeTuneError(
+            f"{option} is {text!r}{why}. Give a size such as 500MB or 2GiB."
+        ) from None

@@ -25,7 +25,7 @@ Header = tuple[np.dtype, Shape]
 
 _SUFFIXES = (".npy", ".npz")
 _UNREADABLE = (
-    *(OSError, EOFError, ValueError, SyntaxError, RuntimeError),
+    *(OSError, EOFError, ValueError, SyntaxError, RuntimeError, TypeError),
     *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
 )
 
@@ -105,7 +105,11 @@ def _each_array(file: Path, inputs: Inputs, read: Callable[[IO[bytes]], T]) -> d
 
 def _header(stream: IO[bytes]) -> Header:
     first = npy.read_magic(stream) == (1, 0)
-    shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream)
+    read = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+    try:
+        shape, _, dtype = read(stream)
+    except MemoryError:  # How Python's parser says that its stack is full.
+        raise ValueError("its header is nested too deeply") from None
     if min(shape, default=0) < 0:
         raise ValueError(f"its shape is {shape}")
     return dtype, shape
