@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 from servetune import policy
+from servetune.config_file import check_config
 from servetune.data import digest
 from servetune.errors import Damaged, one_line
 from servetune.host import Process
@@ -97,6 +98,7 @@ class Tuner:
         try:
             self._default = Store(home, polled=True)
             self.model = self._default.model(deployment.name)
+            check_config(deployment.model_dir)
             self.settings = parse_settings(section)
             self.board.close_calls = self.settings.close_calls
             if self.settings.store:
