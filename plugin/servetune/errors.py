@@ -1,4 +1,25 @@
-"""The errors that ServeTune raises on purpose."""
+"""The errors that ServeTune raises on purpose, and how any error is put into words."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import traceback
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+_DISCREET = ContextVar("discreet", default=False)
+_QUOTABLE = (  # errors that are raised with no tensor's values at hand
+    "boto3.",
+    "botocore.",
+    "torch.AcceleratorError",
+    "torch.OutOfMemoryError",
+    "torch.onnx.",
+    "torch._subclasses.fake_tensor.",
+    "onnxruntime.capi.onnxruntime_pybind11_state.InvalidGraph",
+    "onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented",
+)
 
 
 class ServeTuneError(Exception):
@@ -14,7 +35,54 @@ def one_line(error: BaseException, limit: int = 300) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if isinstance(error, ServeTuneError | Unreachable):
         return " ".join(lines)[: 2 * limit]
+    if _DISCREET.get() and _may_quote_input(error):
+        return f"{type(error).__name__}{_place(error)}"[:limit]
     return f"{type(error).__name__}: {lines[0] if lines else ''}"[:limit]
+
+
+@contextlib.contextmanager
+def discreet() -> Iterator[None]:
+    """For work on requests, where an error's text may quote one.
+
+    Inside, `one_line` and ServeTune's logger give the type and the place of such an error instead.
+    """
+    token = _DISCREET.set(True)
+    try:
+        yield
+    finally:
+        _DISCREET.reset(token)
+
+
+def _may_quote_input(error: BaseException) -> bool:
+    if isinstance(error, ImportError) or (isinstance(error, OSError) and error.errno):
+        frames = traceback.walk_tb(error.__traceback__)
+        return any(frame.f_code.co_name == "forward" for frame, _ in frames)
+    return not f"{type(error).__module__}.{type(error).__name__}".startswith(_QUOTABLE)
+
+
+def _place(error: BaseException) -> str:
+    """The innermost line outside torch: the one that called the operator, not the operator's."""
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if not frame.f_globals.get("__name__", "").startswith("torch."):
+            code = frame.f_code
+            place = f" at {os.path.basename(code.co_filename)}:{line} in {code.co_name}"
+    return place
+
+
+def _log_discreetly(record: logging.LogRecord) -> bool:
+    if _DISCREET.get() and record.exc_info:
+        chain: list[BaseException] = []
+        error = record.exc_info[1]
+        while error is not None and error not in chain:
+            chain.append(error)
+            error = error.__cause__ or error.__context__
+        parts = ["".join([*traceback.format_tb(e.__traceback__), one_line(e)]) for e in chain]
+        record.exc_info, record.exc_text = None, "\nwhich came of:\n".join(parts)
+    return True
+
+
+logging.getLogger("servetune").addFilter(_log_discreetly)
 
 
 class UnknownModel(ServeTuneError):
@@ -31,6 +99,10 @@ class StoreError(ServeTuneError):
 
 class Damaged(StoreError):
     """A stored file is missing or does not match its checksum."""
+
+
+class Unfamiliar(StoreError):
+    """A stored document is whole, but another release wrote what this one does not know."""
 
 
 class Unreachable(OSError):

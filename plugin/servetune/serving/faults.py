@@ -7,7 +7,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 
-from servetune.errors import one_line
+from servetune.errors import discreet, one_line
 
 log = logging.getLogger("servetune")
 
@@ -21,6 +21,7 @@ class Faults:
         """What is wrong now, by activity. An activity that succeeds again clears its entry."""
         self._logged: set[tuple[str, str]] = set()
 
+    @discreet()
     def note(self, activity: str, error: BaseException) -> None:
         """Count the fault, and log it unless its like has been logged."""
         self.counts[activity] += 1
@@ -34,7 +35,8 @@ class Faults:
     @contextlib.contextmanager
     def border(self, activity: str) -> Iterator[None]:
         try:
-            yield
+            with discreet():
+                yield
         except Exception as error:  # noqa: BLE001 - tuning never fails a request
             self.note(activity, error)
         else:
