@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import shutil
 import tempfile
@@ -66,7 +67,10 @@ class Blobs(Protocol):
         """Where the prefix lies on this machine's own disk, if it does. Not to be written to."""
 
     def sweep(self) -> None:
-        """Remove what killed writers have left."""
+        """Remove what killed writers left some time ago."""
+
+    def shred(self, prefix: str) -> None:
+        """Remove now whatever remains of overwritten, deleted and unfinished keys of a prefix."""
 
 
 class FolderBlobs:
@@ -136,13 +140,25 @@ class FolderBlobs:
                 if path.stat().st_mtime < time.time() - _ABANDONED:
                     path.unlink()
 
+    def shred(self, prefix: str) -> None:
+        """An unfinished file does not tell its key, so all go that no writer has locked."""
+        for name in self.names(_INCOMING):
+            path = self.root / _INCOMING / name
+            with contextlib.suppress(FileNotFoundError, BlockingIOError), path.open("r+b") as file:
+                if file.read(1):  # an empty one may be about to be locked
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    path.unlink()
+
     @contextlib.contextmanager
     def _writing(self, key: str, durable: bool) -> Iterator[BinaryIO]:
         target = self.root / key
         private_folder(target.parent)
         descriptor, name = tempfile.mkstemp(dir=private_folder(self.root / _INCOMING))
         try:
-            with open(descriptor, "wb") as file:
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            # Closing a twin flushes the file to a server, and keeps the lock until it is renamed.
+            with open(os.dup(descriptor), "wb") as file:
                 yield file
                 if durable:
                     file.flush()
@@ -151,6 +167,8 @@ class FolderBlobs:
         except BaseException:
             Path(name).unlink(missing_ok=True)
             raise
+        finally:
+            os.close(descriptor)
 
 
 def read_all(blobs: Blobs, read: Callable[[K], V], keys: Iterable[K]) -> Iterator[V]:

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from servetune.errors import StoreError, Unreachable, one_line
-from servetune.store.blobs import Stored
+from servetune.store.blobs import Stored, read_all
 
 _MISSING = ("404", "NoSuchKey")
 _LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict", *_MISSING)
+_NOT_OFFERED = ("AccessDenied", "NotImplemented", "MethodNotAllowed")
 _REMEMBERED = 64  # documents, so that reading an unchanged one moves no body
 PROBE = ".probe"
 
@@ -58,9 +59,12 @@ class S3Blobs:
             with self._lock:
                 self._made = self._made or self._connect()
             yield self._made
-        except (StoreError, OSError):
+        except StoreError:
             raise
         except Exception as error:
+            # botocore's timeouts, and its faults of TLS and proxies, are OSErrors with no number.
+            if isinstance(error, OSError) and error.errno:
+                raise
             if _code(error) not in expected:
                 raise Unreachable(f"{self._url} cannot be used: {one_line(error)}") from error
 
@@ -115,15 +119,18 @@ class S3Blobs:
             if any(self._put_if(PROBE, tag, b"probe") for tag in (None, f'"{"0" * 32}"')):
                 raise StoreError(
                     f"The server of {self._url} ignores conditional writes, so two builders could "
-                    "overwrite each other. Upgrade it to one that honours If-Match on PUT."
+                    "overwrite each other. Use one that honours If-Match on PUT. Google Cloud "
+                    "Storage does not: there, use a shared folder, such as one on Filestore."
                 )
             self._conditional = True
         tag, found = self._get(key) or (None, None)
         return found == expected and self._put_if(key, tag, data)
 
-    def _pages(self, prefix: str, **options: str) -> list[dict[str, Any]]:
+    def _pages(
+        self, prefix: str, listing: str = "list_objects_v2", **options: str
+    ) -> list[dict[str, Any]]:
         with self._client() as client:
-            pages = client.get_paginator("list_objects_v2")
+            pages = client.get_paginator(listing)
             below = f"{self._root}{prefix}/"
             return list(pages.paginate(Bucket=self._bucket, Prefix=below, **options))
 
@@ -164,6 +171,36 @@ class S3Blobs:
     def sweep(self) -> None:
         """Unfinished multipart uploads are for the bucket's lifecycle rule to remove."""
 
+    def shred(self, prefix: str) -> None:
+        """A bucket with versioning keeps all that was ever written."""
 
-def _code(error: Exception) -> object:
+        def delete(version: dict[str, Any]) -> None:
+            with self._client(*_MISSING, "NoSuchVersion") as client:
+                at = {name: version[name] for name in ("Key", "VersionId")}
+                client.delete_object(Bucket=self._bucket, **at)
+
+        old: list[dict[str, Any]] = []
+        try:
+            pages = self._pages(prefix, "list_object_versions")
+            old = [v for page in pages for v in page.get("Versions", ()) if not v["IsLatest"]]
+            markers = [marker for page in pages for marker in page.get("DeleteMarkers", ())]
+            for versions in (old, markers):  # without its marker, an old version would be back
+                list(read_all(self, delete, versions))
+        except Unreachable as error:
+            if _code(error.__cause__) not in _NOT_OFFERED:
+                raise
+            if old or self._keeps_versions():
+                raise StoreError(
+                    f"{self._url} keeps old versions of deleted samples, and refused to delete "
+                    f"them ({_code(error.__cause__)}). Allow s3:ListBucketVersions and "
+                    "s3:DeleteObjectVersion, lift any object lock, and purge again."
+                ) from error
+
+    def _keeps_versions(self) -> bool:
+        """Asked in a way that needs no further permission."""
+        with self._client() as client:
+            return "VersionId" in client.put_object(**self._at(PROBE), Body=b"probe")
+
+
+def _code(error: BaseException | None) -> object:
     return (getattr(error, "response", None) or {}).get("Error", {}).get("Code")
