@@ -6,7 +6,6 @@ NotFollowed if the order stands but a worker has not obeyed it in time.
 
 from __future__ import annotations
 
-import shutil
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,8 +13,9 @@ from functools import partial
 from servetune.control.status import Served, one_version, versions_of
 from servetune.errors import Conflict, NotFollowed
 from servetune.store.manifests import ORIGINAL, Ban, Current
+from servetune.store.purge import Purge
 from servetune.store.records import Heartbeat
-from servetune.store.store import Home
+from servetune.store.store import Home, ModelStore, Store
 from servetune.store.target import TargetStore
 
 TIMEOUT = 120.0
@@ -35,6 +35,7 @@ def rebuild(
         raise Conflict(f"{model} has no recorded samples to build from. Send it some traffic.")
     asked = {}
     for name, target in targets.items():
+        target.check()
         done = target.ledger().rebuilds
         ask = partial(_asking, done)
         asked[name] = target.change(ask, repair=True).rebuilds
@@ -118,30 +119,40 @@ def unpin(model: str, home: Home | None = None, *, timeout: float = TIMEOUT) -> 
     return _order(one_version(model, home), lambda now, _: now.but(pin=None), "Unpinned", timeout)
 
 
-def purge(model: str, home: Home | None = None, *, timeout: float = TIMEOUT) -> str:
-    """Delete the recorded samples, which all versions share, on disk and in the workers."""
-    store = versions_of(model, home)[-1].model
-    everyone = versions_of(store.name, home)
+def purge(
+    model: str, home: Home | None = None, *, timeout: float = TIMEOUT, engines: bool = False
+) -> str:
+    """Delete what requests have left, for all versions: in the store, in workers and builders.
 
-    def delete() -> int:
-        deleted = 0
-        for traffic in map(store.traffic, store.signatures()):
-            entries = traffic.entries()
-            traffic.delete(entry for entry in entries if entry.time <= ordered)
-            deleted += sum(entry.time <= ordered for entry in entries)
-        return deleted
+    With `engines`, also those that hold no more than statistics of the requests.
+    """
+    keeper = versions_of(model, home)[-1].model
+    done = [_purge(keeper, timeout, engines)]
+    if (default := Store(home)).home != keeper.store.home:  # from before the `store` setting
+        done.append(_purge(default.model(keeper.name), timeout, engines))
+    said = f"Deleted {sum(each.samples for each in done)} samples."
+    dropped = ", ".join(sorted(engine for each in done for engine in each.engines))
+    return f"{said} Engines deleted: {dropped}." if dropped else said
 
-    ordered = time.time()
-    deleted = delete()
-    for name in store.targets():
-        if store.target(name).builder() is None:
-            shutil.rmtree(store.work_folder(name), ignore_errors=True)
-    for target in {n: t for served in everyone for n, t in served.targets.items()}.values():
-        target.change(lambda current: current.but(purges=current.purges + 1))
-        target.note("The samples were purged.")
-    for served in everyone:
-        _follow(served, timeout, lambda worker, current: worker.purges >= current.purges)
-    return f"Deleted {deleted + delete()} samples."
+
+def _purge(store: ModelStore, timeout: float, engines: bool) -> Purge:
+    purging = Purge(store, engines)
+    try:
+        purging.begin()
+        for served in {w.version: Served(store, [w]) for w in store.heartbeats()}.values():
+            _follow(served, timeout, lambda worker, current: worker.purges >= current.purges)
+        purging.dismiss_builders()  # a worker may have started one before it followed
+        deadline = time.monotonic() + timeout
+        while builder := purging.builder():
+            if time.monotonic() > deadline:
+                raise NotFollowed(
+                    f"Builder {builder.pid} on {builder.host} holds samples, and has not ended in "
+                    f"{timeout:g} seconds. End it, and purge again."
+                )
+            time.sleep(_POLL)
+    finally:
+        purging.finish()
+    return purging
 
 
 def _targets(served: Served) -> dict[str, TargetStore]:

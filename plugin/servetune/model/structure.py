@@ -101,9 +101,29 @@ def opaque(node: Node) -> str | None:
     return next((leaf[1] for _, leaf in leaves(node) if leaf[0] == OPAQUE), None)
 
 
+def has_words(call: Node, forward: Callable[..., Any] | None = None) -> bool:
+    """Whether a call holds a string or a dict's key, either of which a request may have chosen.
+
+    The names of its keywords count only if `forward` is given and does not declare them.
+    """
+    positional, (*_, named, keywords) = call[2]
+    undeclared = forward and set(keywords) - set(_parameter_names(forward, keyword_only=True))
+    return bool(undeclared) or any(words(describe(node)) for node in (positional, *named))
+
+
+def words(described: Sequence[Any]) -> set[str]:
+    """The strings and the dicts' keys in what `describe` gave."""
+    tag, detail, *rest = described
+    if tag == "constant" and isinstance(value := json.loads(detail), str):
+        return {value}
+    if tag not in ("sequence", "mapping", "fields"):
+        return set()
+    return set(map(str, rest[1] if tag == "mapping" else ())).union(*map(words, rest[0]))
+
+
 def input_names(node: Node, forward: Callable[..., Any]) -> tuple[str, ...]:
     """A name for each tensor of a call: its path, starting from the parameter's name."""
-    parameters = _positional_names(forward)
+    parameters = _parameter_names(forward)
     paths: list[Path] = []
     for (group, key, *rest), leaf in leaves(node):
         if leaf[0] == TENSOR:
@@ -120,14 +140,19 @@ def output_names(node: Node) -> tuple[str, ...]:
     return _unique([input_name(path) for path in named])
 
 
-def _positional_names(forward: Callable[..., Any]) -> list[str]:
+def _parameter_names(forward: Callable[..., Any], keyword_only: bool = False) -> list[str]:
     if schema := getattr(forward, "schema", None):
         return [argument.name for argument in schema.arguments[1:]]
     try:
         parameters = inspect.signature(forward).parameters.values()
     except (TypeError, ValueError):
         return []
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [
+        p.name
+        for p in parameters
+        if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        or (keyword_only and p.kind == p.KEYWORD_ONLY)
+    ]
 
 
 def _unique(names: list[str]) -> tuple[str, ...]:

@@ -75,7 +75,9 @@ class Launcher:
             pipe.write(job.model_dump_json().encode())
 
     def stop(self) -> None:
+        """End the builder and its children. That counts as no crash."""
         if self._process is not None:
             self._process.kill()
             self._process.wait()
             self.busy()
+        self._crashes, self._not_before, self.problem = 0, 0.0, None

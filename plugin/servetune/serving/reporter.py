@@ -16,6 +16,9 @@ from servetune.store.status import describe_workers
 
 _METRICS_EVERY = 5.0
 _PATH = re.compile(r"""(?:\w+://|\barn:)[^\s"',\\]+|(?<![\w.])/[^\s"',:;\\]+/[^\s"',:;\\]*""")
+_MAY_HOLD_WORDS = {"call", "profiles", "outputs", "figures", "shadow_figures"}
+_SENTENCES = {"why", "reason", "stage", "problem", "what"}
+_WITHHELD = "See 'servetune status': this may hold words of requests."
 
 log = logging.getLogger("servetune")
 
@@ -29,10 +32,12 @@ class Reporter:
         self._status_of: tuple[object, float] = None, 0.0
         self._sent: Counter[tuple[str, str]] = Counter()
         self._sent_at = 0.0
+        self._worded = False
 
     def public_status(self) -> dict[str, Any]:
-        """Inference clients can ask for it too, so it names no file, bucket or host."""
-        status: dict[str, Any] = json.loads(_PATH.sub("<path>", json.dumps(self._status)))
+        """Inference clients can ask for it too, so it has no path, host or word of a request."""
+        text = _PATH.sub("<path>", json.dumps(self._status))
+        status: dict[str, Any] = json.loads(text, object_hook=_wordless if self._worded else None)
         for process in (*status["workers"], status["builder"] or {}):
             process.pop("host", None)
         return status
@@ -43,7 +48,7 @@ class Reporter:
             self._sent_at = now
             self._send_metrics(beat)
         # Numbers in the sentence change with every row.
-        gist = beat.engine, beat.problem, re.sub(r"\d+", "", beat.why)
+        gist = beat.engine, beat.purges, beat.problem, re.sub(r"\d+", "", beat.why)
         if (
             gist != self._status_of[0]
             or now - self._status_of[1] >= self._tuner.model.store.pace.status
@@ -57,7 +62,10 @@ class Reporter:
             others = [w for w in model.heartbeats(beat.replica) if w.id != beat.id and w.alive()]
             workers = [w for w in others if w.version == beat.version]
             target = model.target(beat.target) if beat.target else None
-            self._status = describe_workers(model.name, [*workers, beat], target)
+            status = describe_workers(model.name, [*workers, beat], target)
+            worded = bool(target and target.worded())
+            self._worded |= worded  # a request may read between these lines
+            self._status, self._worded = status, worded
         except Exception:
             self._status = describe_workers(model.name, [beat], None)
             raise
@@ -90,6 +98,12 @@ class Reporter:
             "[METRICS]ServeTune%s.Count:%s|#%s|#type:%s|#hostname:%s,%d",
             *(name, value, text, kind, socket.gethostname(), time.time()),
         )
+
+
+def _wordless(part: dict[str, Any]) -> dict[str, Any]:
+    """A part of the status, without the names of inputs and outputs or a sentence that has some."""
+    emptied = {key: type(part[key])() for key in _MAY_HOLD_WORDS & part.keys()}
+    return part | emptied | {key: part[key] and _WITHHELD for key in _SENTENCES & part.keys()}
 
 
 def _label(text: str) -> str:

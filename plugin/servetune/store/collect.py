@@ -6,7 +6,7 @@ import contextlib
 import shutil
 import time
 
-from servetune.errors import Damaged
+from servetune.errors import Damaged, Unfamiliar
 from servetune.settings import Settings
 from servetune.store.blobs import usage
 from servetune.store.documents import Register
@@ -48,7 +48,7 @@ def collect(model: ModelStore, settings: Settings) -> None:
             model.forget(heartbeat)
     _expire_traffic(model, {w.id for w in living}, time.time() - settings.max_sample_age)
 
-    idle = [name for name in model.targets() if model.target(name).builder() is None]
+    idle = [name for name in model.targets() if _is_idle(model.target(name))]
     for name in idle:
         shutil.rmtree(model.work_folder(name), ignore_errors=True)
         _drop_unreferenced(model.target(name))
@@ -70,6 +70,15 @@ def collect(model: ModelStore, settings: Settings) -> None:
     _thin_samples(model, excess(), settings.min_samples)
 
 
+def _is_idle(target: TargetStore) -> bool:
+    """Of a target that another release has written to, neither builder nor files are known."""
+    try:
+        target.check()
+    except Unfamiliar:
+        return False
+    return target.builder() is None
+
+
 def _expire_traffic(model: ModelStore, living: set[str], oldest: float) -> None:
     for signature in model.signatures():
         traffic = model.traffic(signature)
@@ -87,15 +96,9 @@ def _expire_traffic(model: ModelStore, living: set[str], oldest: float) -> None:
 
 def _drop_unreferenced(target: TargetStore, after: float = _UNREFERENCED) -> None:
     try:
-        current = target.current() or Current()
+        wanted = target.wanted_artifacts()
     except Damaged:
         return
-    wanted = {route.artifact.id for engine in current.engines for route in engine.routes}
-    ledger = target.ledger()
-    wanted.update([ledger.archive.id] if ledger.archive else [])
-    for attempt in ledger.attempts.values():
-        wanted.update(pending.route.artifact.id for pending in attempt.pending)
-        wanted.update([attempt.export.artifact.id] if attempt.export else [])
     for artifact in set(target.artifacts()) - wanted:
         written = usage(target.documents.blobs, f"{target.prefix}/files/{artifact}")[1]
         if written <= time.time() - after and target.builder() is None:

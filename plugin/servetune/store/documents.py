@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 import re
 import time
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from servetune.errors import Damaged, StoreError
+from servetune.errors import Damaged, StoreError, Unfamiliar
 from servetune.store.blobs import Blobs
 
 FORMAT = 1
@@ -22,6 +23,7 @@ _ATTEMPTS = 200
 _MARKER_PATIENCE = 12
 
 T = TypeVar("T", bound=BaseModel)
+Place = tuple[str | int, ...]
 
 
 def encode(document: BaseModel) -> bytes:
@@ -31,6 +33,7 @@ def encode(document: BaseModel) -> bytes:
 
 
 def decode(kind: type[T], raw: bytes, key: str) -> T:
+    """Raises Damaged, or Unfamiliar for a value that is not known. Unknown fields are left out."""
     _refuse_newer(raw)
     match = _ENVELOPE.fullmatch(raw)
     if not match or not match[3] or hashlib.sha256(match[3]).hexdigest().encode() != match[2]:
@@ -38,7 +41,30 @@ def decode(kind: type[T], raw: bytes, key: str) -> T:
     try:
         return kind.model_validate_json(match[3])
     except ValidationError as error:
-        raise Damaged(f"The stored file {key} is not a valid {kind.__name__}.") from error
+        raise _unfamiliar(key, "a value", error.errors()[0]["loc"]) from None
+
+
+def _unfamiliar(key: str, what: str, place: Place) -> Unfamiliar:
+    return Unfamiliar(
+        f"The stored file {key} has {what} that this ServeTune does not know "
+        f"({'.'.join(map(str, place))}), so it is left untouched. Upgrade to the release that "
+        "wrote it."
+    )
+
+
+def _unknown_fields(stored: Any, known: Any, place: Place = ()) -> Iterator[Place]:
+    """Where the JSON has more than the document that was made of it."""
+    fields = vars(known) if isinstance(known, BaseModel) else known
+    if isinstance(stored, dict) and isinstance(fields, dict):
+        for name, value in stored.items():
+            if name in fields:
+                yield from _unknown_fields(value, fields[name], (*place, name))
+            elif isinstance(known, BaseModel):
+                yield *place, name
+    elif isinstance(stored, list) and isinstance(known, tuple | list):
+        for index, (value, item) in enumerate(zip(stored, known, strict=False)):
+            if isinstance(value, dict | list):
+                yield from _unknown_fields(value, item, (*place, index))
 
 
 def _refuse_newer(raw: bytes) -> None:
@@ -72,8 +98,10 @@ class Documents:
             raise found.with_traceback(None)
         return found
 
-    def changed(self, key: str) -> None:
-        self._polled.pop(key, None)
+    def changed(self, key: str | None = None) -> None:
+        """Have the next poll of a key, or of every key, ask the store."""
+        for each in [key] if key else list(self._polled):
+            self._polled.pop(each, None)
 
     def check(self) -> None:
         """Raises StoreError if the store is newer than this code."""
@@ -89,11 +117,11 @@ class Documents:
         return self.blobs
 
     def read(self, key: str, kind: type[T]) -> T | None:
-        """None if the document is missing or damaged: for those that their owner rewrites."""
+        """None if the document cannot be read: for those that their owner rewrites."""
         raw = self.blobs.get(key)
         try:
             return None if raw is None else decode(kind, raw, key)
-        except Damaged:
+        except (Damaged, Unfamiliar):
             return None
 
     def write(self, key: str, document: BaseModel) -> None:
@@ -104,15 +132,22 @@ class Register(Generic[T]):
     """One document that many may change, by compare-and-swap.
 
     A copy of each version is kept beside it, and stands in if the document is damaged.
+    One that holds anything unknown is never changed.
     """
 
-    def __init__(self, documents: Documents, key: str, kind: type[T]) -> None:
-        self._documents, self._key, self._kind = documents, key, kind
-        self._cached: tuple[bytes, T] | None = None
+    def __init__(
+        self, documents: Documents, key: str, kind: type[T], vital: tuple[str, ...] = ()
+    ) -> None:
+        """`vital` names the fields that are of no use unless all inside them is known."""
+        self._documents, self._key, self._kind, self._vital = documents, key, kind, vital
+        self._cached: tuple[bytes, T, list[Place]] | None = None
 
-    def read(self) -> T | None:
-        """None if there is none. Raises Damaged if the copy is of no help either."""
-        return self._decode(self._documents.poll(self._key))
+    def read(self, *, whole: bool = False) -> T | None:
+        """None if there is none. Raises Damaged if the copy is of no help either.
+
+        Raises Unfamiliar for an unknown value, and with `whole` for any unknown field.
+        """
+        return self._decode(self._documents.poll(self._key), whole)
 
     def update(self, change: Callable[[T | None], T], *, repair: bool = False) -> T:
         """Replace the document by `change` of it, which may be called again, or raise.
@@ -122,7 +157,7 @@ class Register(Generic[T]):
         for _ in range(_ATTEMPTS):
             raw = self._documents.blobs.get(self._key)
             try:
-                before = self._decode(raw)
+                before = self._decode(raw, whole=True)
             except Damaged:
                 if not repair:
                     raise
@@ -137,16 +172,22 @@ class Register(Generic[T]):
                 return after
         raise StoreError(f"The stored file {self._key} keeps changing. Try again.")
 
-    def _decode(self, raw: bytes | None) -> T | None:
+    def _decode(self, raw: bytes | None, whole: bool) -> T | None:
         if raw is None:
             return None
-        cached = self._cached
-        if cached and cached[0] == raw:
-            return cached[1]
         try:
-            document = decode(self._kind, raw, self._key)
+            document, unknown = self._parse(raw)
         except Damaged:
-            copy = self._documents.blobs.get(f"{self._key}.copy")
-            return decode(self._kind, copy or b"", self._key)
-        self._cached = raw, document
+            document, unknown = self._parse(self._documents.blobs.get(f"{self._key}.copy") or b"")
+        for place in unknown:
+            if whole or place[0] in self._vital:
+                raise _unfamiliar(self._key, "a field", place)
         return document
+
+    def _parse(self, raw: bytes) -> tuple[T, list[Place]]:
+        cached = self._cached
+        if not cached or cached[0] != raw:
+            document = decode(self._kind, raw, self._key)
+            unknown = list(_unknown_fields(json.loads(raw)["body"], document))
+            cached = self._cached = raw, document, unknown
+        return cached[1:]

@@ -97,8 +97,11 @@ class ModelStore:
         return sorted(self._documents.blobs.names(f"{self.prefix}/targets"))
 
     def target(self, target: str) -> TargetStore:
-        cache = self.store.local / "cache" / self.folder
-        return TargetStore(self._documents, f"{self.prefix}/targets/{target}", cache)
+        return TargetStore(self._documents, f"{self.prefix}/targets/{target}", self.local("cache"))
+
+    def local(self, kind: str) -> Path:
+        """The model's `cache`, `work`, `logs` or `purged` on this machine, there or not."""
+        return self.store.local / kind / self.folder
 
     def work_folder(self, target: str) -> Path:
         """Where a builder keeps its copy of the model and its unfinished files."""

@@ -11,25 +11,34 @@ from collections.abc import Callable
 from pathlib import Path
 
 from servetune.data import digest
-from servetune.errors import Conflict, Damaged
+from servetune.errors import Conflict, Damaged, Unfamiliar
+from servetune.host import Process
 from servetune.store.blobs import private_folder
 from servetune.store.documents import Documents, Register
 from servetune.store.manifests import Artifact, Ban, Current
 from servetune.store.records import Lease, Ledger
 
 _CACHED = 8
+_DISMISSED = "dismissed:"
 
 
 class TargetStore:
     def __init__(self, documents: Documents, prefix: str, cache: Path | None = None) -> None:
         """`cache` is the folder for copies of artifacts that are not on this machine's disk."""
         self.documents, self.prefix, self._cache = documents, prefix, cache
-        self._current = Register(documents, f"{prefix}/current.json", Current)
+        # An unknown field of a route may be a guard, without which its answers are wrong.
+        self._current = Register(documents, f"{prefix}/current.json", Current, vital=("engines",))
         self._ledger = Register(documents, f"{prefix}/ledger.json", Ledger)
         self._lease = Register(documents, f"{prefix}/lease.json", Lease)
 
+    def check(self) -> None:
+        """Raises Unfamiliar if a document holds what this release would lose by changing it."""
+        for register in (self._current, self._ledger, self._lease):
+            with contextlib.suppress(Damaged):
+                register.read(whole=True)
+
     def current(self) -> Current | None:
-        """None if nothing was ever decided. Raises Damaged."""
+        """None if nothing was ever decided. Raises Damaged or Unfamiliar."""
         return self._current.read()
 
     def change(self, change: Callable[[Current], Current], *, repair: bool = False) -> Current:
@@ -50,20 +59,21 @@ class TargetStore:
     def ledger(self) -> Ledger:
         try:
             return self._ledger.read() or Ledger()
-        except Damaged:
+        except (Damaged, Unfamiliar):
             return Ledger()
 
     def record(self, change: Callable[[Ledger], Ledger]) -> Ledger:
         return self._ledger.update(lambda ledger: change(ledger or Ledger()), repair=True)
 
     def note(self, what: str) -> None:
-        self.record(lambda ledger: ledger.noting(what))
+        with contextlib.suppress(Unfamiliar):  # what is noted has happened all the same
+            self.record(lambda ledger: ledger.noting(what))
 
     def builder(self) -> Lease | None:
         """The lease, if a living builder holds it."""
         try:
             lease = self._lease.read()
-        except Damaged:
+        except (Damaged, Unfamiliar):
             return None
         return lease if lease and lease.alive() else None
 
@@ -73,6 +83,7 @@ class TargetStore:
             return False
         for name in ("lease", "ledger"):
             self.documents.changed(f"{self.prefix}/{name}.json")
+        self.check()
         return self.builder() is None and self.ledger().runs == runs
 
     def hold(self, lease: Lease, *, inherit: bool = False) -> None:
@@ -88,6 +99,42 @@ class TargetStore:
             return lease
 
         self._lease.update(take, repair=True)
+
+    def dismiss_builder(self) -> None:
+        """Take the right to publish from whoever has it. A builder that sees this ends."""
+
+        def dismissing(current: Current) -> Current:
+            token = current.builder
+            return current.but(builder=token and _DISMISSED + token.removeprefix(_DISMISSED))
+
+        self.change(dismissing, repair=True)
+
+    def is_dismissed(self, lease: Lease) -> bool:
+        with contextlib.suppress(Damaged):
+            return (self.current() or Current()).builder == _DISMISSED + lease.token
+        return False
+
+    def forget_stage(self) -> None:
+        """The last stage of a builder that has gone may name a signature's inputs."""
+
+        def forgetting(held: Lease | None) -> Lease:
+            gone = Lease(process=Process.current(), seen=0, token="", trigger="", released=True)
+            return held if held and held.alive() else gone
+
+        self._lease.update(forgetting, repair=True)
+
+    def mark_worded(self, signature: str) -> None:
+        """Note that a signature has words of requests, as all that is built for it will."""
+        key = f"{self.prefix}/worded/{signature}"
+        if self.documents.poll(key) is None:
+            self.documents.writable().put(key, b"")
+            self.documents.changed(key)
+
+    def worded(self) -> set[str]:
+        return set(self.documents.blobs.names(f"{self.prefix}/worded"))
+
+    def unmark_worded(self) -> None:
+        self.documents.writable().clear(f"{self.prefix}/worded")
 
     def put_artifact(self, folder: Path, artifact: Artifact | None = None) -> Artifact:
         artifact = artifact or describe_artifact(folder)
@@ -125,6 +172,17 @@ class TargetStore:
 
     def artifacts(self) -> list[str]:
         return self.documents.blobs.names(f"{self.prefix}/files")
+
+    def wanted_artifacts(self) -> set[str]:
+        """Those that a document names. Raises Damaged or Unfamiliar if that cannot be told."""
+        self.check()
+        current, ledger = self.current() or Current(), self.ledger()
+        wanted = {route.artifact.id for engine in current.engines for route in engine.routes}
+        wanted.update([ledger.archive.id] if ledger.archive else [])
+        for attempt in ledger.attempts.values():
+            wanted.update(pending.route.artifact.id for pending in attempt.pending)
+            wanted.update([attempt.export.artifact.id] if attempt.export else [])
+        return wanted
 
     def delete_artifact(self, artifact: str) -> None:
         self.documents.writable().clear(f"{self.prefix}/files/{artifact}")

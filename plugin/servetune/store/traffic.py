@@ -43,6 +43,14 @@ class TrafficStore:
         for entry in entries:
             blobs.delete(f"{self.prefix}/samples/{entry.name}")
 
+    def erase(self, until: float) -> int:
+        """Delete all but the samples from after `until`, and say how many samples that was."""
+        blobs, entries = self._documents.writable(), self.entries()
+        old = [f"{self.prefix}/samples/{entry.name}" for entry in entries if entry.time <= until]
+        keys = old if len(old) < len(entries) else [each.key for each in blobs.walk(self.prefix)]
+        list(read_all(blobs, blobs.delete, keys))
+        return len(old)
+
     def counts(self) -> dict[str, ShapeCounts]:
         """By worker."""
         names = self._documents.blobs.names(f"{self.prefix}/shapes")

@@ -17,6 +17,7 @@ from servetune.store.records import Attempt, Build, BuildOutcome, CandidateRepor
 from servetune.store.target import TargetStore
 
 _RENEW_EVERY = 10.0
+_LOOK_EVERY = 1.0
 _KILLED = "The builder was killed before it had finished."
 _OUTCOMES: tuple[BuildOutcome, ...] = (
     "published",
@@ -31,12 +32,18 @@ log = logging.getLogger("servetune")
 
 
 class Journal:
-    """The ledger always says what would be true if the builder were killed this instant."""
+    """The ledger always says what would be true if the builder were killed this instant.
+
+    Once a purge has dismissed the builder, whatever would write raises Conflict.
+    """
 
     def __init__(self, job: Job, store: TargetStore) -> None:
         """Raises Conflict if another builder is at work, or has been since the order was made."""
         self.job, self.store = job, store
         self.judging = job.order.trigger == FRESH_ROWS
+        self.on_dismissal: Callable[[], None] = lambda: None
+        """Should end the process, and so the samples in its memory. Any thread may call it."""
+        self._dismissed = False
         self._lock = threading.RLock()
         self._lease = Lease(
             process=Process.current(),
@@ -90,13 +97,32 @@ class Journal:
             self.store.hold(self._lease)
 
     def _keep_alive(self) -> None:
-        while True:
-            time.sleep(_RENEW_EVERY)
+        while not self._lease.released:
+            time.sleep(_LOOK_EVERY)
             with contextlib.suppress(OSError, Conflict, StoreError):
-                self._renew()
+                self._require_office()
+                if abs(time.time() - self._lease.seen) >= _RENEW_EVERY:
+                    self._renew()
+
+    def _require_office(self) -> None:
+        with self._lock:
+            if not self._dismissed and self.store.is_dismissed(self._lease):
+                self._dismissed = True
+                try:
+                    self._renew(released=True, stage="dismissed")
+                finally:
+                    self.on_dismissal()
+            if self._dismissed:
+                raise Conflict("The samples were purged, so this build is given up.")
+
+    def _record(self, change: Callable[[Ledger], Ledger]) -> None:
+        with self._lock:
+            self._require_office()
+            self.store.record(change)
 
     def stage(self, stage: str) -> None:
         """Raises Conflict if the lease is lost."""
+        self._require_office()
         log.info("%s", stage)
         self._renew(stage=stage)
 
@@ -122,17 +148,17 @@ class Journal:
             return ledger.but(builds=tuple(builds))
 
         if self.judging:
-            self.store.record(amend)
+            self._record(amend)
         else:
             self._build = self._build.but(candidates=(*self._build.candidates, candidate))
-            self.store.record(lambda ledger: ledger.but(running=self._build))
+            self._record(lambda ledger: ledger.but(running=self._build))
 
     def amend(self, signature: str, change: Callable[[Attempt], Attempt]) -> None:
         def changed(ledger: Ledger) -> Ledger:
             attempt = change(ledger.attempts.get(signature, Attempt()))
             return ledger.but(attempts=ledger.attempts | {signature: attempt})
 
-        self.store.record(changed)
+        self._record(changed)
 
     def is_banned(self, route: Route, current: Current | None = None) -> bool:
         return any(
@@ -199,6 +225,6 @@ class Journal:
                     finished=time.time(), outcome=lead.outcome, reason=lead.reason
                 )
                 note = f"Build finished: {build.reason}"
-                self.store.record(lambda ledger: ledger.finishing(build).noting(note))
-            self.store.record(lambda ledger: ledger.but(runs=ledger.runs + 1))
+                self._record(lambda ledger: ledger.finishing(build).noting(note))
+            self._record(lambda ledger: ledger.but(runs=ledger.runs + 1))
             self._renew(released=True)

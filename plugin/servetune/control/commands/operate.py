@@ -47,6 +47,12 @@ def unpin(model: Model, timeout: Timeout = operations.TIMEOUT) -> None:
     print(operations.unpin(model, timeout=timeout))
 
 
-def purge(model: Model, timeout: Timeout = operations.TIMEOUT) -> None:
-    """Delete the recorded samples. Engines stay, and recording goes on."""
-    print(operations.purge(model, timeout=timeout))
+def purge(
+    model: Model,
+    engines: Annotated[
+        bool, typer.Option("--engines", help="Also delete every engine, with its statistics.")
+    ] = False,
+    timeout: Timeout = operations.TIMEOUT,
+) -> None:
+    """Delete all that requests have left. Engines that hold no word of one stay."""
+    print(operations.purge(model, timeout=timeout, engines=engines))
