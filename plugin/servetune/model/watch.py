@@ -53,7 +53,6 @@ class Watch:
         inner = self._module = unwrapped(module)
         self.parts = {id(part): part for part in inner.modules()}
         self.lasting: str | None = None
-        self.epoch = 0
         self._versioned = [tensor for tensor in weights(inner) if not tensor.is_inference()]
         self._versions = sum(map(_version, self._versioned))
         self._modal = [vars(part) for part in self.parts.values() if _has_modes(part)]
