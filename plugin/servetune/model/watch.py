@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import copy
-import weakref
-from collections.abc import Iterator
-from operator import attrgetter, itemgetter
-from typing import Any
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from types import FrameType
+from typing import Any, cast
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as registry
 from torch.utils.hooks import RemovableHandle
 
-from servetune.model.discovery import unwrapped, weights
-from servetune.model.identity import is_plain, plain_attributes
+from servetune.model import notices
+from servetune.model.attributes import CONFIGS, MEMBERS, Attributes, copied, same
+from servetune.model.contents import Contents
+from servetune.model.discovery import unwrapped
+from servetune.model.identity import plain_attributes
 
 CHANGED = "the module's weights or state changed after initialize"
 HOOKED = "the module has hooks, which an engine would not run"
@@ -22,110 +25,178 @@ TRAINING = "the module is in training mode; call eval() in initialize"
 STEERED = "the module's attribute {} differs from its value after initialize"
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_MODAL = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase, nn.MultiheadAttention)
-# Torch's own attributes, and the mark that transformers leaves on every layer that it has loaded.
-_BOOKKEEPING = frozenset({*vars(nn.Module()), "_is_hf_initialized"})
-_version = attrgetter("_version")
-_training = itemgetter("training")
-_watches: weakref.WeakSet[Watch] = weakref.WeakSet()
-
-
-def _registered(module: nn.Module, name: str, value: Any) -> None:
-    for watch in list(_watches):
-        if id(module) in watch.parts:
-            watch.lasting = CHANGED
-
-
-registry.register_module_buffer_registration_hook(_registered)
-registry.register_module_module_registration_hook(_registered)
-registry.register_module_parameter_registration_hook(_registered)
 
 
 class Watch:
-    """Compares a module with how it was when the watch began.
+    """Compares a module with how it was when the watch began. Making one reads every weight.
 
-    `check` is cheap enough for every call. It cannot see a write through `.data`, to a config
-    or to an attribute of one of torch's own layers; `inspect`, which runs in the background, does.
+    It is told of writes (see `notices`), so `check` only adds up version counters and compares
+    a few lists. A write that nothing tells of is found by `inspect`. A change that is undone is
+    forgiven. Any thread may call any method.
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self._outer = module
-        inner = self._module = unwrapped(module)
-        self.parts = {id(part): part for part in inner.modules()}
-        self.lasting: str | None = None
-        self._versioned = [tensor for tensor in weights(inner) if not tensor.is_inference()]
-        self._versions = sum(map(_version, self._versioned))
-        self._modal = [vars(part) for part in self.parts.values() if _has_modes(part)]
-        switches: list[tuple[Any, ...]] = [
-            (f"{path}.{name}".lstrip("."), vars(part), name, copy.copy(value))
-            for path, part in inner.named_modules()
-            if not path or not type(part).__module__.startswith("torch.")
-            for name, value in vars(part).items()
-            if _is_switch(value) and (name not in _BOOKKEEPING or (name == "training" and not path))
-        ]
-        self._paths, self._owners, self._names, self._values = (
-            [switch[column] for switch in switches] for column in range(4)
-        )
-        self._hooks_as_of = -1
+        self._outer, inner = module, unwrapped(module)
         self.attributes = plain_attributes(inner)
-        self._traces = self._trace()
-        _watches.add(self)
+        self.lapses = 0
+        """Grows whenever the weights are not known to be as they were."""
+        self._layers = list(inner.modules())
+        self._forwards = {name for layer in self._layers for name in _names_of_forward(layer)}
+        self._owners = {id(owner.owner): owner for owner in _owners_in(module)}
+        owners = self._owners.values()
+        tensors: dict[Hashable, Tensor] = {id(t): t for owner in owners for t in owner.held}
+        tensors |= {(owner, name): t for owner in owners for name, t in owner.tensors.items()}
+        self._contents = Contents(tensors)
+
+        polled = [
+            (owner, name)
+            for owner in owners
+            for name in (owner.containers if notices.listen(owner.owner, self) else owner.expected)
+        ]
+        self._polled = {owner for owner, _ in polled}
+        self._dicts = [vars(owner.owner) for owner, _ in polled]
+        self._names = [name for _, name in polled]
+
+        self._lock = threading.RLock()
+        self._written = set(owners)
+        self._reasons: dict[Attributes, str] = {}
+        self._news = self._writes = 0
+        self._look: tuple[str | None, int, list[object]] = None, -1, []
+        self._hooks_as_of = self._inspected_at = self._unmoved_at = -1
+        self._ended = False
 
     def check(self) -> str | None:
         """Why no engine may answer for the module right now."""
-        if self.lasting:
-            return self.lasting
-        if sum(map(_version, self._versioned)) != self._versions:
-            self.lasting = CHANGED
-            return CHANGED
-        if any(map(_training, self._modal)):
-            return TRAINING
+        reason = self._difference()
+        if reason is CHANGED or reason is TRAINING:
+            return reason
         if (latest := RemovableHandle.next_id) != self._hooks_as_of:
             if self._hooked():
                 return HOOKED
             self._hooks_as_of = latest
+        return reason
+
+    @property
+    def epoch(self) -> int:
+        """Differs from an earlier reading if the module may have changed, even if changed back."""
+        self._difference()
+        return self._writes + self._contents.writes
+
+    @property
+    def lasting(self) -> str | None:
+        """Why no engine may answer, if that is more than a switch set for a few calls."""
+        reason = self.check()
+        return reason if reason is CHANGED or self.epoch == self._unmoved_at else None
+
+    def end(self) -> None:
+        """Count the module as changed from now on."""
+        self._ended = True
+        self._writes += 1
+
+    def inspect(self, *, whole: bool = False) -> str | None:
+        """Like `check`, after a look at every attribute and at a slice of every tensor.
+
+        The slices add up to the whole tensors in turn. With `whole`, all are read now.
+        """
+        for owner in self._owners.values():
+            with self._lock:  # for one at a time, since a request may be waiting
+                if self._judge(owner) != self._reasons.get(owner):
+                    self._told(owner)
+        self._contents.inspect(whole)
+        if (epoch := self.epoch) == self._inspected_at:
+            self._unmoved_at = epoch
+        self._inspected_at = epoch
+        return self.check()
+
+    def _difference(self) -> str | None:
+        reason, news, values = self._look
         try:
-            same = [*map(dict.get, self._owners, self._names)] == self._values
-        except (RuntimeError, ValueError):  # one has become an array
-            same = False
-        if not same:
-            return STEERED.format(next(self._steered(), ""))
-        return None
+            stale = news != self._news or values != [*map(dict.get, self._dicts, self._names)]
+        except (RuntimeError, ValueError):  # a polled value has become an array
+            stale = True
+        if stale:
+            reason = self._renew()
+        if reason is CHANGED or self._ended or not self._contents.intact():
+            self.lapses += 1
+            return CHANGED
+        return reason
 
-    def _steered(self) -> Iterator[str]:
-        values = map(dict.get, self._owners, self._names)
-        for path, now, before in zip(self._paths, values, self._values, strict=True):
-            if not _is_switch(now) or now != before:
-                yield path
+    def _renew(self) -> str | None:
+        """Whatever can date the verdict is read before what it vouches for."""
+        with self._lock:
+            (before, _, earlier), news = self._look, self._news
+            values = [*map(copied, map(dict.get, self._dicts, self._names))]
+            if moved := not same(values, earlier):
+                self._written |= self._polled
+            while self._written:
+                owner = self._written.pop()
+                self._reasons[owner] = CHANGED  # which stays if the user's code raises
+                if found := self._judge(owner):
+                    self._reasons[owner] = found
+                else:
+                    del self._reasons[owner]
+            reasons = [*self._reasons.values()]
+            reason = next((r for r in (CHANGED, TRAINING, *reasons[:1]) if r in reasons), None)
+            self._writes += moved or reason != before
+            self._look = reason, news, values
+            return reason
 
-    def inspect(self) -> str | None:
-        """The thorough look. What it finds lasts."""
-        now = plain_attributes(self._module)
-        own = set(self._paths)
-        steered = [
-            name
-            for name, value in self.attributes.items()
-            if name not in own
-            and not name.endswith("training")
-            and repr(now.get(name)) != repr(value)
-        ]
-        if steered:
-            self.lasting = f"{CHANGED}: {steered[0]}"
-        elif self._trace() != self._traces:
-            self.lasting = CHANGED
-        return self.lasting
+    def _judge(self, owner: Attributes) -> str | None:
+        for name, first in list(owner.tensors.items()):
+            found = owner.read(name)
+            if found is not first and (not isinstance(found, Tensor) or found.requires_grad):
+                return CHANGED
+            self._contents.follow((owner, name), cast(Tensor, found))
+        steered = owner.steered()
+        if owner.is_rearranged() or isinstance(owner.expected.get(steered or ""), nn.Parameter):
+            return CHANGED
+        if (owner.modal or steered == "training") and owner.read("training") is True:
+            return TRAINING
+        return steered and STEERED.format(f"{owner.path}.{steered}".lstrip("."))
 
-    def _trace(self) -> bytes:
-        """A few values from all over each weight."""
-        dense = [t.detach() for t in weights(self._module) if t.layout == torch.strided]
-        picks = [
-            t.as_strided((4,), (t.numel() // 4,))
-            if t.is_contiguous() and t.numel() >= 4
-            else t[(slice(2),) * t.ndim].flatten()
-            for t in dense
-            if not t.is_quantized
-        ]
-        return torch.cat(picks).double().cpu().numpy().tobytes() if picks else b""
+    def writing(self, target: Any, name: str, value: object) -> Callable[[], None] | None:
+        """See `notices.Listener`."""
+        owner = self._owners[id(target)]
+        if name in owner.ignored:
+            return self.rearranging(target) if name in MEMBERS else None
+        before = owner.read(name)
+        if same(before, value):
+            return None
+        own = self._is_running()
+        if own and name not in owner.state and not (self._look[0] or self._contents.lapsed):
+            owner.release(name)  # such as a cache; the builder refuses a module that keeps state
+            self._contents.forget((owner, name))
+            return None
+        owner.expect(name, before)
+        self._writes += not own  # a replay may see the value before the writer goes on
+        return lambda: self._told(owner, own)
+
+    def rearranging(self, target: Any) -> Callable[[], None]:
+        """See `notices.Listener`."""
+        owner, fields = self._owners[id(target)], vars(target)
+        # The outer module's hooks run around an engine too.
+        names = (*MEMBERS, *(() if target is self._outer else _HOOKS))
+
+        def members() -> object:
+            return [[*fields[name].items()] for name in names if name in fields]
+
+        before = members()
+        return lambda: None if same(members(), before) else self._told(owner, self._is_running())
+
+    def _told(self, owner: Attributes, own: bool = False) -> None:
+        self._written.add(owner)
+        self._writes += not own
+        self._news += 1
+
+    def _is_running(self) -> bool:
+        """Whether this thread is inside the `forward` of one of the layers."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            named = frame.f_code.co_name in self._forwards
+            if named and id(frame.f_locals.get("self")) in self._owners:
+                return True
+            frame = frame.f_back
+        return False
 
     def _hooked(self) -> bool:
         """The outer module's own hooks run around `forward`, and so around an engine too."""
@@ -133,7 +204,7 @@ class Watch:
             *registry._global_forward_hooks.values(),
             *registry._global_forward_pre_hooks.values(),
         ]
-        for part in self.parts.values():
+        for part in self._layers:
             if part is not self._outer:
                 hooks += [hook for name in _HOOKS for hook in vars(part).get(name, {}).values()]
         # weight_norm and transformers' capture of hidden states only compute the outputs.
@@ -141,15 +212,23 @@ class Watch:
         return any(not str(getattr(hook, "__module__", "")).startswith(harmless) for hook in hooks)
 
 
-def _is_switch(value: object) -> bool:
-    """A value that a handler may set to steer the module, such as the name of an adapter."""
-    if type(value) in (list, set, dict):
-        items = [*value.values()] if isinstance(value, dict) else [*value]  # type: ignore[misc]
-        return len(items) <= 8 and all(type(item) is str or is_plain(item) for item in items)
-    return value is None or type(value) is str or is_plain(value)
+def _owners_in(module: nn.Module) -> Iterator[Attributes]:
+    """Every layer, and every config."""
+    configs: dict[int, tuple[str, object]] = {}
+    for path, layer in unwrapped(module).named_modules():
+        # What is put in place of the outer `forward` runs around an engine too.
+        yield Attributes(path, layer, ("forward",) if layer is module else ())
+        for name in CONFIGS:
+            config = vars(layer).get(name)
+            if isinstance(getattr(config, "__dict__", None), dict):
+                configs.setdefault(id(config), (f"{path}.{name}", config))
+    yield from (Attributes(path, config) for path, config in configs.values())
 
 
-def _has_modes(part: nn.Module) -> bool:
-    if isinstance(part, torch.jit.ScriptModule):
-        return False  # asking is slow; the builder finds its dropout by calling it twice
-    return isinstance(part, _MODAL) and getattr(part, "p", getattr(part, "dropout", 1)) != 0
+def _names_of_forward(layer: nn.Module) -> Iterator[str]:
+    """Those of the function and of its decorators."""
+    with contextlib.suppress(AttributeError):
+        function: Any = type(layer).forward
+        while True:
+            yield function.__code__.co_name
+            function = function.__wrapped__

@@ -63,7 +63,7 @@ class Original:
             if not same or not all(a.cpu().equal(b) for a, b in zip(after, inputs, strict=True)):
                 raise Untunable("The module changes its arguments in place; an engine would not.")
         again = self(calls[0])
-        if reason := self._watch.check() or self._watch.inspect():
+        if reason := self._watch.inspect(whole=True):
             raise Untunable(f"{reason[0].upper()}{reason[1:]}.")
         self.draws = not self._random_state().equal(random_state)
         after_state = _state(self.module)

@@ -1,0 +1,188 @@
+"""The attributes of one layer or config, and the values that an engine takes them to have."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from servetune.model.identity import is_plain
+from servetune.model.notices import MISSING
+
+CONFIGS = ("config", "cfg")
+
+_MODAL = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase, nn.MultiheadAttention)
+MEMBERS = ("_modules", "_parameters", "_buffers")
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {
+    "__overloads__",  # torch.jit.script
+    "_compiled_call_impl",
+    "_is_torch_compile",
+    "_flat_weights",  # an RNN's list of its parameters
+    "_flat_weight_refs",
+    "_is_hf_initialized",
+    "_output_capturing_hooks_installed",
+}
+_BY_VALUE = (bool, int, float, complex, str, bytes, set, frozenset, MethodType, np.generic)
+
+
+class Attributes:
+    """Switches and tensors are compared from the start, anything else once it is written."""
+
+    def __init__(self, path: str, owner: Any, ignored: tuple[str, ...] = ()) -> None:
+        self.path, self.owner = path, owner
+        self._scripted = isinstance(owner, torch.jit.ScriptModule)
+        self._layer = isinstance(owner, nn.Module) and not self._scripted
+        from_torch = type(owner).__module__.startswith("torch.")
+        self.modal = isinstance(owner, _MODAL) and _rate(owner) != 0
+        self.ignored = _BOOKKEEPING | {*ignored, *_computed(owner)}
+        if self._may_be_evaled_late():
+            self.ignored |= {"training"}
+
+        found = {k: v for k, v in self._items() if k not in self.ignored}
+        parameters = {k: v for k, v in found.items() if isinstance(v, nn.Parameter)}
+        self.tensors = {
+            k: v for k, v in found.items() if isinstance(v, Tensor) and k not in parameters
+        }
+        """Those for which an equal one may stand. Gradients must reach the very parameters."""
+        self._entries = [(k, v, *entry) for k, v in found.items() for entry in _tensors_in(v)]
+        self.held = [*parameters.values(), *(entry[-1] for entry in self._entries)]
+        """Its other tensors, with those in its lists and dicts."""
+        self.expected = {k: copied(v) for k, v in found.items() if _is_switch(k, v)} | parameters
+        own_code = isinstance(owner, nn.Module) and not (path and from_torch)
+        self.state = {
+            name
+            for name, value in self.expected.items()
+            if own_code or (is_plain(value) and not name.startswith("_"))
+        }
+        """What even the module's own code may not change."""
+        if self._layer:
+            self.state |= {*owner._parameters, *owner._buffers, *owner._modules}
+        self.containers = [
+            name
+            for name, value in self.expected.items()
+            if type(value) in (list, set, dict) and name in vars(owner) and name in self.state
+        ]
+        """What can change with no write to the owner."""
+        self._makeup = self._made_of()
+
+    def _may_be_evaled_late(self) -> bool:
+        """Whether `initialize` left out an eval() that makes no difference to this layer."""
+        if self.modal or self.read("training") is False:
+            return False
+        if self._scripted:
+            methods = map(self.owner._c._get_method, self.owner._c._method_names())
+            return not any("training" in method.code for method in methods)
+        is_child = self._layer and bool(self.path)
+        return is_child and (isinstance(self.owner, _MODAL) or not _has_modes(type(self.owner)))
+
+    def _items(self) -> Iterator[tuple[str, Any]]:
+        if self._scripted:
+            lists = torch._C._jit_debug_module_iterators(self.owner._c)  # type: ignore[attr-defined]
+            yield from lists["named_attributes"]
+            return
+        yield from list(vars(self.owner).items())
+        if self._layer:
+            yield from (*self.owner._parameters.items(), *self.owner._buffers.items())
+
+    def _made_of(self) -> object:
+        """The layer's class and code, its children, and the names of its weights."""
+        if not self._layer:
+            return None
+        kind, own = type(self.owner), vars(self.owner)
+        modules, parameters, buffers = map(own.get, MEMBERS, ({}, {}, {}))
+        return kind, kind.forward, [*modules.items()], {*parameters, *buffers}
+
+    def is_rearranged(self) -> bool:
+        return self._made_of() != self._makeup
+
+    def read(self, name: str) -> object:
+        own = vars(self.owner)
+        if not self._scripted:
+            for place in (own, own.get("_parameters", ()), own.get("_buffers", ())):
+                if name in place:
+                    return place[name]
+        with contextlib.suppress(Exception):  # a property is the user's code, and may raise
+            return getattr(self.owner, name)
+        return MISSING
+
+    def steered(self) -> str | None:
+        """The name of an attribute that has not the expected value."""
+        own = {} if self._scripted else vars(self.owner)
+        for name, expected in list(self.expected.items()):
+            if own.get(name, self) is not expected and not same(self.read(name), expected):
+                return name
+        for name, holder, key, tensor in self._entries:
+            with contextlib.suppress(LookupError):  # a cache may drop it
+                if holder[key] is not tensor and own.get(name) is holder:
+                    return name
+        return None
+
+    def expect(self, name: str, value: object) -> None:
+        """From now on, compare this one too."""
+        is_member = self._layer and any(name in vars(self.owner)[kind] for kind in MEMBERS)
+        if not is_member and name not in self.tensors:
+            self.expected.setdefault(name, copied(value))
+
+    def release(self, name: str) -> None:
+        self.expected.pop(name, None)
+        self.tensors.pop(name, None)
+
+
+def same(a: Any, b: Any, depth: int = 4) -> bool:
+    """By value for plain data, and by identity for all else."""
+    if a is b:
+        return True
+    if type(a) is not type(b) or not depth:
+        return type(a) in (int, float) and type(b) in (int, float) and a == b
+    if isinstance(a, dict):
+        return same([*a.items()], [*b.items()], depth)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(same(x, y, depth - 1) for x, y in zip(a, b, strict=False))
+    return isinstance(a, (*_BY_VALUE, torch.device)) and a == b
+
+
+def _is_switch(name: str, value: Any) -> bool:
+    """A value that a handler may set to steer the module, such as the name of an adapter."""
+    if type(value) in (list, set, dict):
+        items = [*value.values()] if isinstance(value, dict) else [*value]
+        plain = all(type(item) is str or is_plain(item) for item in items)
+        return (plain and len(items) <= 8) or (name in CONFIGS and not _tensors_in(value))
+    return value is None or type(value) is str or is_plain(value)
+
+
+def _tensors_in(value: object) -> list[tuple[object, Tensor]]:
+    if not isinstance(value, dict | list | tuple):
+        return []
+    items = list(value.items() if isinstance(value, dict) else enumerate(value))
+    return [(key, item) for key, item in items if isinstance(item, Tensor)]
+
+
+def copied(value: Any) -> Any:
+    return value.copy() if type(value) in (list, set, dict) else value
+
+
+def _has_modes(kind: type) -> bool:
+    """Whether the code of a layer's class mentions `training`."""
+    bases = [base for base in kind.__mro__ if base is not nn.Module]
+    members = (getattr(m, "fget", m) for base in bases for m in vars(base).values())
+    codes = [inspect.unwrap(m).__code__ for m in members if inspect.isfunction(m)]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+    return any("training" in (*code.co_names, *code.co_consts) for code in codes)
+
+
+def _rate(layer: nn.Module) -> object:
+    return getattr(layer, "p", getattr(layer, "dropout", 1))
+
+
+def _computed(owner: object) -> list[str]:
+    """What weight_norm, spectral_norm and pruning compute afresh before each call."""
+    hooks = vars(owner).get("_forward_pre_hooks", {}).values()
+    stock = [hook for hook in hooks if type(hook).__module__.startswith("torch.nn.utils")]
+    return [getattr(hook, "name", None) or getattr(hook, "_tensor_name", "") for hook in stock]
