@@ -86,7 +86,7 @@ def _tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def code_digest(modules: Mapping[str, nn.Module], model_dir: Path) -> str:
-    """Of the archive's Python files and of the source of every layer."""
+    """Of the Python files at the top of the archive and of the source of every layer."""
     files = set(model_dir.glob("*.py"))
     scripts = []
     for module in modules.values():

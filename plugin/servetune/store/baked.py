@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from servetune.store import heirs
 from servetune.store.blobs import FolderBlobs
 from servetune.store.documents import Documents, encode
 from servetune.store.manifests import Current, Engine
@@ -33,6 +34,8 @@ def baked_files(target: str, store: TargetStore, engine: Engine) -> dict[str, by
         "current.json": encode(Current(published=engine.id, engines=(engine,), pin=pin)),
         "ledger.json": encode(Ledger(attempts=attempts)),
     }
+    if heir := heirs.heir_of(store):
+        files[heirs.FILE] = encode(heir)
     for artifact in (route.artifact for route in engine.routes):
         folder = store.fetch(artifact)
         files |= {f"files/{artifact.id}/{name}": folder / name for name in artifact.files}

@@ -1,0 +1,115 @@
+"""Code in an archive's folders and zipped files is part of what an engine was built for."""
+
+import shutil
+import zipfile
+
+import pytest
+
+from servetune.control import operations
+from servetune.control.archives import make_archive
+from servetune.control.bake import bake
+from servetune.data import digest
+from servetune.model.identity import code_digest
+from servetune.store.baked import FOLDER
+
+
+def write(folder, files):
+    for name, text in files.items():
+        outer, zipped, member = name.partition(".zip/")
+        path = folder / (f"{outer}.zip" if zipped else name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if zipped:
+            with zipfile.ZipFile(path, "a") as archive:
+                archive.writestr(member, text)
+        else:
+            path.write_text(text)
+
+
+@pytest.fixture
+def start(rig):
+    """Starts a worker whose archive has these files too.
+
+    The store of `tuned` is what release 0.1.0 left for any of them, since it ignored them.
+    """
+
+    def make(files, baked=None, **options):
+        from support import rig as rigs
+
+        def tuner(deployment, *others, real=rigs.Tuner):
+            write(deployment.model_dir, files)
+            return real(deployment, *others)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(rigs, "Tuner", tuner)
+            worker = rig("Text", files=baked, **options)
+        worker.send(3)
+        return worker
+
+    return make
+
+
+def code(number):
+    return {"helpers/scale.py": f"GAIN = {number}"}
+
+
+@pytest.mark.parametrize("name", ["pkg/deep/ops.py", "extra.zip/pkg/ops.py", "ops.abi3.so"])
+def test_changed_code_is_another_target(start, name):
+    first, again, changed = (start({name: text}).tuner.target for text in ("a", "a", "b"))
+    assert first.id == again.id != changed.id and first.fingerprint != changed.fingerprint
+
+
+def test_other_files_leave_the_released_id(start):
+    worker = start(
+        {
+            "venv/lib/six.py": "",
+            "six/__init__.py": "",
+            "bin/tool.py": "",
+            "six-1.0.dist-info/RECORD": "six/__init__.py,,\n../../bin/tool.py,,\n",
+            "__pycache__/rig_handler.cpython-311.pyc": "",
+            ".cache/generated.py": "",
+            "words.zip/vocabulary.txt": "",
+            "broken.zip": "no zip",
+        }
+    )
+    tuner, target = worker.tuner, worker.tuner.target
+    top = code_digest({"model": worker.model}, tuner.deployment.model_dir)
+    released = digest(target.weights, top, [sorted(tuner.interceptors[0].watch.attributes.items())])
+    assert target.id == digest(released, target.hardware, tuner.settings.gated_under())
+
+
+def test_only_the_first_code_to_come_inherits_the_stored_engine(tuned, start):
+    engine = tuned().check()
+    answers = [start(code(number)).check() for number in (1, 2, 1)]
+    assert answers == [engine, "original", engine] and engine != "original"
+
+
+def test_a_ban_is_inherited_too(tuned, start):
+    tuned().order(operations.rollback)
+    heir = start(code(1))
+    assert heir.check() == "original" and heir.store.current().bans
+
+
+@pytest.fixture
+def baking(tmp_path):
+    def make(worker):
+        for name in ("served", "baked"):
+            shutil.rmtree(tmp_path / name, ignore_errors=True)
+        make_archive(tmp_path / "served", "m", worker.handler_file, [])
+        bake("m", tmp_path / "baked", tmp_path / "served", worker.home)
+        return tmp_path / "baked" / FOLDER
+
+    return make
+
+
+def test_a_baked_engine_is_inherited_once_and_needs_no_store(tuned, start, baking, tmp_path):
+    baked = baking(tuned())
+    assert start(code(1), baked, home=tmp_path / "empty").check() != "original"
+    assert start(code(2), baked, home=tmp_path / "empty").check() == "original"
+    (tmp_path / "file").touch()
+    assert start(code(1), baked, home=tmp_path / "file/home").check() != "original"
+
+
+def test_an_inherited_engine_is_baked_for_its_heir_alone(tuned, start, baking, tmp_path):
+    baked = baking(start(code(1)))
+    assert start(code(2), baked, home=tmp_path / "one").check() == "original"
+    assert start(code(1), baked, home=tmp_path / "two").check() != "original"
