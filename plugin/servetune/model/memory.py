@@ -16,10 +16,14 @@ class TooLittleMemory(ServeTuneError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Torch on the CPU, ONNX Runtime and TensorRT have no class of error for it."""
-    words = ("out of memory", "allocate memory", "bad_alloc", "gpu memory")
     known = isinstance(error, MemoryError | torch.OutOfMemoryError | TooLittleMemory)
-    return known or any(word in str(error).lower() for word in words)
+    return known or names_lack_of_memory(str(error))
+
+
+def names_lack_of_memory(text: str) -> bool:
+    """Torch on the CPU, ONNX Runtime and TensorRT have no class of error for it."""
+    words = ("out of memory", "allocate memory", "bad_alloc", "gpu memory", "memoryerror")
+    return any(word in text.lower() for word in words)
 
 
 def require_memory(device: torch.device, needed: int, purpose: str) -> None:

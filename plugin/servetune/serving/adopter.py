@@ -166,7 +166,7 @@ def _spot_check(loaded: LoadedRoute, probes: Sequence[Probe]) -> Node | None:
         except Declined:
             continue
         if structure_id(probe.result) != outputs.structure:
-            raise ServeTuneError(f"{route.signature} returns another structure in this worker.")
+            raise ServeTuneError("the module returns another structure in this worker.")
         original = answer(probe.inputs, probe.outputs, outputs.batched, outputs.mask)
         found.append((max(distances(outputs.rules, original, candidate)), probe.result))
     if not found:
@@ -174,7 +174,7 @@ def _spot_check(loaded: LoadedRoute, probes: Sequence[Probe]) -> Node | None:
     distance = statistics.median_low(distance for distance, _ in found)
     if distance > route.tolerance:
         raise ServeTuneError(
-            f"its answers are {distance:.2g} spreads from this worker's own, "
+            f"its answers are {distance:.2g} standard deviations from this worker's own, "
             f"where the spot check allows {route.tolerance:.2g}."
         )
     return found[0][1]

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-CLOSE_CALL = "close call"
-
 _WINDOW = 2048  # calls, among which one must be of the closest, and whose share can be saved up
 _AIM = 0.9  # of the budget, so that some is left when several come together
 _ADVANCE = 100  # calls whose share may be spent before they have come

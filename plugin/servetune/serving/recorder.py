@@ -11,15 +11,7 @@ from servetune.accuracy.rules import infer_rules
 from servetune.data import digest
 from servetune.model.answers import answer
 from servetune.model.decisions import Decisions
-from servetune.model.structure import (
-    CONSTANT,
-    Node,
-    leaves,
-    opaque,
-    output_names,
-    structure_id,
-    to_numpy,
-)
+from servetune.model.structure import Node, has_words, opaque, output_names, structure_id, to_numpy
 from servetune.policy import Drift, Traffic
 from servetune.serving.lane import PENDING_BYTES, PENDING_CALLS, Capture, Lane
 from servetune.settings import Settings
@@ -69,7 +61,7 @@ class Recorder:
         self._listed = self._counted = -math.inf
         self._listed_calls = self._counted_calls = -1
         self._fresh_since: float | None = None
-        self._has_words = any(n[0] == CONSTANT and n[1] is str for _, n in leaves(lane.arguments))
+        self._has_words = has_words(lane.arguments, lane.forward)
         self._result: tuple[Node | None, str] = None, ""
         self.problem: str | None = None
         self._exceeded: str | None = None
@@ -159,8 +151,9 @@ class Recorder:
     def _list(self) -> None:
         """Merge with what the other workers have stored."""
         self._listed, self._listed_calls = time.monotonic(), self.lane.calls
-        self._store.put_signature(self.lane.signature)
         entries = self._store.entries()
+        if entries:
+            self._store.put_signature(self.lane.signature)
         if len(entries) < len(self._entries) / 2:
             self._seen_rows.clear()  # purged or lost: the same rows are welcome again
         self._select(entries)
@@ -217,6 +210,8 @@ class Recorder:
         boost = round(math.log(captured.weight), 2)
         rank, stamp = round(self._chance(captured) + boost, 3), round(captured.time, 3)
         entry = Entry(name, kind, len(hashes), len(new), len(data), stamp, rank, boost)
+        if not self._entries:  # never without a sample: its constants are a request's too
+            self._store.put_signature(self.lane.signature)
         self._store.put_sample(entry, data)
         self._entries.append(entry)
         self._classes.add(kind)

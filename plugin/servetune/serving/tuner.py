@@ -29,10 +29,12 @@ from servetune.serving.pulse import Pulse, counted, obstacle
 from servetune.serving.recorder import Recorder
 from servetune.serving.shadow import Shadow
 from servetune.serving.target import Target
+from servetune.serving.words import Vocabulary
 from servetune.settings import Settings, parse_settings
 from servetune.store.baked import seed
 from servetune.store.collect import collect, take_turn
 from servetune.store.manifests import ORIGINAL, Ban, Current
+from servetune.store.purge import catch_up, erase_local
 from servetune.store.records import Heartbeat
 from servetune.store.store import Home, Store, usual_home
 
@@ -149,6 +151,8 @@ class Tuner:
         target = Target(model, self.interceptors, device, self.deployment.model_dir, settings)
         self.adopter = Adopter(model, target, device, settings, self._threads)
         self._shadow = Shadow(settings)
+        modules = [interceptor.module for interceptor in self.interceptors]
+        self._vocabulary = Vocabulary(modules, self.deployment.model_dir)
         return target
 
     def keep(self) -> None:
@@ -162,6 +166,7 @@ class Tuner:
         if self._default and self._every(_COLLECT_EVERY, "point"):
             with border("pointing to the store"):
                 self._default.point_to(self.deployment.name, self.model.store)
+                catch_up(self.model)
         if target := self.target:
             with border("storing samples"):
                 self._record(target)
@@ -191,6 +196,9 @@ class Tuner:
             self._recorders[lane].take()
         current = self._current or Current()
         purged = self._purges is not None and current.purges > self._purges
+        if purged:
+            self.launcher.stop()
+            erase_local(self.model)
         bans = [b for b in current.bans if b.kind == "withdrawn" and b.time > self._latest_ban]
         attempts = target.store.ledger().attempts
         for lane, recorder in self._recorders.items():
@@ -211,7 +219,11 @@ class Tuner:
             with contextlib.suppress(Damaged):  # the adopter finds that too, and says so
                 seed(target.store, target.baked)
             self._seeded = True
+        target.store.check()
         current, ledger = target.store.current() or Current(), target.store.ledger()
+        stored = [r.lane.signature for r in self._recorders.values() if r.traffic().entries]
+        stored += [route.signature for engine in current.engines for route in engine.routes]
+        self._vocabulary.mark(stored, target.store)
         if self.launcher.busy(current.rebuilds):
             self._why = self.launcher.problem or "A builder is at work."
             return
@@ -221,8 +233,8 @@ class Tuner:
         traffic = [recorder.traffic() for recorder in recorders if not recorder.problem]
         if current.rebuilds > ledger.rebuilds and not lanes:
             # An operator need not wait for this worker to see traffic of its own.
-            stored = self.model.signatures()
-            traffic = [policy.Traffic(key, self.model.traffic(key).entries()) for key in stored]
+            keys = self.model.signatures()
+            traffic = [policy.Traffic(key, self.model.traffic(key).entries()) for key in keys]
         snapshot = policy.Snapshot(time.time(), traffic, current, ledger)
         decision = policy.decide(snapshot, self.settings)
         if isinstance(decision, policy.Wait):
@@ -287,7 +299,8 @@ class Tuner:
             with border("a shadow check"):
                 steady = [lane for lane in lanes if lane.watch.check() is None]
                 if not self._own_ban and (ban := self._shadow.step(steady)):
-                    log.warning("servetune: engine %s is withdrawn: %s", ban.engine, ban.reason)
+                    # Not the reason: it names an output, and no purge reaches the server's log.
+                    log.warning("servetune: engine %s is withdrawn; see its status.", ban.engine)
                     self._own_ban = ban
                     routes = self.adopter.engine.routes if self.adopter.engine else ()
                     self.adopter.drop(lanes, but={r.id for r in routes} - {*ban.faulty.values()})

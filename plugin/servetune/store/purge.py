@@ -108,11 +108,9 @@ def _without_routes(current: Current, signatures: set[str]) -> Current:
     gone = [e.id for e in current.engines if any(map(e.route, signatures))]
     published, now = current.engine(current.published), time.time()
     if published and published.id in gone:
-        rest = tuple(route for route in published.routes if route.signature.id not in signatures)
-        if rest:
-            others = (engine for engine in current.engines if engine is not published)
-            current = current.but(engines=(published.but(routes=rest), *others))
-            current = current.publishing(rest[0], now, [])
+        faulty = {r.signature.id: r.id for r in published.routes if r.signature.id in signatures}
+        ban = Ban(engine=published.id, kind="withdrawn", reason="", time=now, faulty=faulty)
+        current = current.banning(ban)
     for engine in gone:
         if not current.banned(engine):
             current = current.banning(Ban(engine=engine, kind="withdrawn", reason="", time=now))

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from servetune.errors import Damaged
+from servetune.errors import Damaged, Unfamiliar
 from servetune.store.manifests import Current, Engine
 from servetune.store.records import Heartbeat, Lease, Ledger
 from servetune.store.target import TargetStore
+from servetune.traffic.drift import CLOSE_CALL
 
 
 def describe_workers(
@@ -25,6 +26,8 @@ def describe_workers(
             current = target.current() or current
         except Damaged as error:
             damage = f"{error} Workers keep what they have; 'servetune rebuild' starts afresh."
+        except Unfamiliar as error:
+            damage = f"{error} Workers keep what they have."
     wanted = current.serving(lead.mode)
     adopted = [worker.engine for worker in workers if worker.engine]
     engine = wanted
@@ -51,6 +54,7 @@ def describe_workers(
         "calls": calls,
         "engine_share": round(sum(w.engine_calls for w in workers) / calls, 4) if calls else 0.0,
         "fallbacks": dict(sum((Counter(worker.fallbacks) for worker in workers), Counter())),
+        "close_calls": sum(worker.fallbacks.get(CLOSE_CALL, 0) for worker in workers),
         "engines": [
             _engine(e) | {"banned": current.banned(e.id), "published": e.id == current.published}
             for e in current.engines
@@ -105,6 +109,7 @@ def _engine(engine: Engine) -> dict[str, Any]:
             "rows": route.rows,
             "figures": route.figures,
             "outputs": {rule.name: rule.kind for rule in route.outputs.rules},
+            "also_labels": [rule.name for rule in route.outputs.rules if rule.also_labels],
             "profiles": [profile.to_dict() for profile in route.envelope.profiles],
         }
         for route in engine.routes

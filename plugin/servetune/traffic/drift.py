@@ -10,6 +10,7 @@ OUTSIDE_PROFILES = "shape outside the profiles"
 OUTSIDE_RANGE = "values outside the calibrated range"
 NOT_FINITE = "engine gave NaN or infinity"
 SATURATED = "a quantized activation saturated"
+CLOSE_CALL = "close call"
 
 _MORE_MISSES = 0.05
 _MIX_MOVED = 0.35

@@ -18,6 +18,7 @@ from servetune.backends.files import replacing
 from servetune.backends.graph import Feed, Ranges, TensorSpec
 from servetune.backends.tensorrt.build import BuildOptions, build_plan
 from servetune.errors import ServeTuneError, one_line
+from servetune.host import usable_cores
 from servetune.settings import GateSettings
 from servetune.traffic.profile import Profile
 from servetune.tuning.build_checks import (
@@ -90,7 +91,7 @@ def build_engine(
     started = time.monotonic()
     source, target = Path(model), Path(output)
     backend, precision = choose(backend, precision, target)
-    options = options or BuildOptions()
+    options, threads = options or BuildOptions(), threads or usable_cores()
     check_method(method, percentile)
     check_request(backend, precision, options, gate, calibration, calibration_cache, save_cache)
 

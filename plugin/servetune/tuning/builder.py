@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from servetune.data import digest
-from servetune.errors import Conflict, ServeTuneError, Untunable, one_line
+from servetune.errors import Conflict, ServeTuneError, Untunable, discreet, one_line
 from servetune.host import free_memory, memory_limit
 from servetune.policy import MOST_FAILURES, Job, Task
+from servetune.store.purge import catch_up
 from servetune.store.store import ModelStore, Store
 from servetune.tuning import model_folder
 from servetune.tuning.journal import Journal
@@ -36,6 +37,7 @@ def main() -> None:
     job = Job.model_validate_json(sys.stdin.buffer.read())
     settle(job.parent)
     model = Store(job.home).model(job.model)
+    catch_up(model)  # on a Ray node, no worker does
     try:
         journal = Journal(job, model.target(job.target))
     except Conflict as conflict:
@@ -43,6 +45,11 @@ def main() -> None:
         return
     work = model.work_folder(job.target)
 
+    def leave() -> None:
+        shutil.rmtree(work, ignore_errors=True)
+        os._exit(0)
+
+    journal.on_dismissal = leave
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") if job.device != "cpu" else None
     lock = model.store.scratch("devices") / f"{digest(job.device, visible)}.lock"
     turn = Turn(lock, journal.stage)
@@ -82,7 +89,7 @@ def main() -> None:
 
 def _concluding(journal: Journal, signature: str | None, work: Callable[[], None]) -> None:
     """Whatever goes wrong ends as a sentence in the ledger."""
-    from servetune.model.memory import TooLittleMemory
+    from servetune.model.memory import TooLittleMemory, is_out_of_memory
 
     try:
         work()
@@ -96,7 +103,7 @@ def _concluding(journal: Journal, signature: str | None, work: Callable[[], None
     except Exception as error:
         log.exception("The build failed.")
         setbacks = max(attempt.setbacks for attempt in journal.earlier.values()) + 1
-        passing = isinstance(error, OSError | ServeTuneError) or "memory" in str(error).lower()
+        passing = isinstance(error, OSError | ServeTuneError) or is_out_of_memory(error)
         final = setbacks >= MOST_FAILURES and not passing
         journal.abandon("failed", f"The build failed: {one_line(error)}", final, signature)
 
@@ -106,6 +113,7 @@ def _build(job: Job, model: ModelStore, journal: Journal, work: Path, watch: Wat
     run_tasks(_load(job, model, work / "model", watch), model, journal, work)
 
 
+@discreet()
 def run_tasks(
     modules: dict[str, nn.Module], model: ModelStore, journal: Journal, work: Path
 ) -> None:

@@ -188,8 +188,9 @@ class Journal:
 
     def certify(self, route: Route) -> None:
         """Write down what the gate has found anew of a route that is published."""
+        self._require_office()
         self.store.change(lambda current: current.certifying(route))
-        self.store.note(f"{route.label} for {route.signature} has passed this release's gate.")
+        self.store.note(f"This release's gate is passed: {route.label} for {route.signature}.")
 
     def conclude(self, signature: str, attempt: Attempt) -> None:
         log.info("%s: %s", attempt.outcome, attempt.reason)

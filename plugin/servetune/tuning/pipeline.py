@@ -11,9 +11,9 @@ from pathlib import Path
 
 from servetune.backends import ENGINE_FILE, TENSORRT
 from servetune.backends.runner import Declined
-from servetune.backends.tensorrt.engine import weights_path
+from servetune.backends.tensorrt.engine import plan_paths, weights_path
 from servetune.errors import Conflict, Damaged, ServeTuneError, StoreError, one_line
-from servetune.model.memory import is_out_of_memory
+from servetune.model.memory import names_lack_of_memory
 from servetune.policy import MOST_FAILURES, NEW_RULES
 from servetune.store.manifests import Route
 from servetune.store.records import Attempt, CandidateReport
@@ -106,7 +106,7 @@ class Pipeline:
         outcome, reason = contest.result()
         lasting = outcome == "published" and job.order.trigger != "engine withdrawn"
         setbacks = 0 if lasting else self._earlier.setbacks + 1
-        passing = any(is_out_of_memory(Exception(report.reason)) for report in contest.reports)
+        passing = any(names_lack_of_memory(report.reason) for report in contest.reports)
         attempt = Attempt(
             time=time.time(),
             outcome=outcome,
@@ -201,11 +201,10 @@ class Pipeline:
 
     def _choose(self, buckets: Buckets, route: Route, folder: Path) -> Padding | None:
         """Fixed shapes for a candidate, by the time and the memory that it takes."""
-        shared, each, memory = route.artifact.size, 0, self._settings.engine_memory
-        if route.padding:  # a plan for each shape
-            weights = weights_path(folder / ENGINE_FILE[TENSORRT])
-            shared = weights.stat().st_size if weights.exists() else 0
-            each = (route.artifact.size - shared) // len(route.padding.buckets)
+        engine, memory = folder / ENGINE_FILE[TENSORRT], self._settings.engine_memory
+        weights = weights_path(engine)
+        shared = weights.stat().st_size if weights.exists() else 0
+        each = (route.artifact.size - shared) // len(plan_paths(engine))
         self._journal.stage("choosing fixed shapes")
         try:
             with contextlib.closing(self._contest.load(route, folder)) as loaded:

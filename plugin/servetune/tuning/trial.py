@@ -6,19 +6,20 @@ here is loaded by the builder itself.
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
-import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
 from servetune.backends import ENGINE_FILE, ONNXRUNTIME
 from servetune.data import Data
-from servetune.errors import ServeTuneError, one_line
+from servetune.errors import ServeTuneError, discreet, one_line
 from servetune.store.manifests import Route
 from servetune.traffic.profile import Profile
 from servetune.tuning.process import settle
@@ -110,6 +111,7 @@ def _build_plan(trial: Trial, engine: Path) -> None:
     import safetensors.numpy
     import torch
 
+    from servetune.backends.saturation import add_guard
     from servetune.backends.tensorrt.build import BuildOptions, can_avoid_tf32, has_timing_cache
     from servetune.backends.tensorrt.convert import convert
     from servetune.backends.tensorrt.engine import plan_path, weights_path
@@ -120,18 +122,16 @@ def _build_plan(trial: Trial, engine: Path) -> None:
 
     torch.cuda.set_device(trial.device)
     precision = trial.route.precision
-    if trial.calibration and not trial.converted.exists():
-        batches = sorted(trial.calibration.iterdir())
-        reader = CalibrationSet.from_feeds(map(safetensors.numpy.load_file, batches))
-        quantize_with_modelopt(trial.source, trial.converted, precision, reader)
-    elif not trial.converted.exists():
-        convert(
-            trial.source,
-            trial.converted,
-            precision,
-            ranges=trial.ranges,
-            keep_float=trial.keep_float,
-        )
+    if not trial.converted.exists():
+        if trial.calibration:
+            batches = sorted(trial.calibration.iterdir())
+            reader = CalibrationSet.from_feeds(map(safetensors.numpy.load_file, batches))
+            quantize_with_modelopt(trial.source, trial.converted, precision, reader)
+        else:
+            ranges, spared = trial.ranges, trial.keep_float
+            convert(trial.source, trial.converted, precision, ranges=ranges, keep_float=spared)
+        if precision in ("int8", "fp8"):
+            add_guard(trial.converted, fused=False)
     options = BuildOptions(
         # Serving shares this GPU, and TensorRT would otherwise try tactics that take all of it.
         workspace=min(max(trial.memory, 2**30), torch.cuda.mem_get_info()[0] // 4),
@@ -178,9 +178,10 @@ def main() -> None:
     make = _make_for_cpu if trial.route.backend == ONNXRUNTIME else _make_for_gpu
     try:
         make(trial, trial.folder / ENGINE_FILE[trial.route.backend])
-    except Exception as error:  # noqa: BLE001 - one candidate's failure does not end the others
-        traceback.print_exc()
-        (trial.folder / "error.txt").write_text(one_line(error))
+    except Exception as error:
+        with discreet() if trial.calibration else contextlib.nullcontext():
+            logging.getLogger("servetune").exception("The candidate failed.")
+            (trial.folder / "error.txt").write_text(one_line(error))
         os._exit(1)
     os._exit(0)
 

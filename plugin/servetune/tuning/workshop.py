@@ -153,7 +153,7 @@ class Workshop:
         source = self.reach.graph
         if self.backend == ONNXRUNTIME and simplify(source, path := self._work / "simple.onnx"):
             return path
-        if self.fixed_only and join_products(source, path := self._work / "joined.onnx"):
+        if self.backend == TENSORRT and join_products(source, path := self._work / "joined.onnx"):
             return path
         return source
 

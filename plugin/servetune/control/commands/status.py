@@ -57,9 +57,9 @@ def _details(console: Console, found: dict[str, Any]) -> None:
     for route in found["engine"]["routes"] if found["engine"] else ():
         times = f"{route['original_ms']:g} ms -> {route['engine_ms']:g} ms"
         facts.append(["route", f"{route['call']}: {route['label']}, {times}"])
-        facts += [
-            ["output", f"{name}, judged as {kind}"] for name, kind in route["outputs"].items()
-        ]
+        for name, kind in route["outputs"].items():
+            also = " and as labels" if name in route["also_labels"] else ""
+            facts.append(["output", f"{name}, judged as {kind}{also}"])
         facts += [["gate", f"{name} {value:g}"] for name, value in route["figures"].items()]
     console.print()
     for name, fact in facts:
