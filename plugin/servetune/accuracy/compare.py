@@ -11,10 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from servetune.accuracy.decisions import Decided, decided, label_logits
+from servetune.accuracy.decisions import TOSS_UP, Decided, decided, label_logits
 from servetune.accuracy.rules import Answer, Rule
-
-_TOSS_UP = 0.1  # logits: a probability of 47.5% to 52.5%
 
 
 class Cost(NamedTuple):
@@ -128,7 +126,7 @@ def _scores(rule: Rule, a: np.ndarray, b: np.ndarray) -> dict[str, Cost]:
 def _labels(rule: Rule, a: np.ndarray, b: np.ndarray) -> dict[str, Cost]:
     x, y = label_logits(rule, a), label_logits(rule, b)
     # If the scores are classes after all, many lie near zero, and their signs mean nothing.
-    meant = np.abs(x) >= (_TOSS_UP if rule.also_labels else 0)
+    meant = np.abs(x) >= (TOSS_UP if rule.also_labels else 0)
     changed = float((meant & ((x > 0) != (y > 0))).any(axis=1).mean())
     p, q = (0.5 + 0.5 * np.tanh(logits / 2) for logits in (x, y))
     shift = float(np.abs(p - q).max(axis=1).mean())

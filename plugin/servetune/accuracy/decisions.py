@@ -17,6 +17,10 @@ from servetune.accuracy.rules import Rule
 FEW = 20
 """Up to this many classes or labels, every outcome must prove itself."""
 
+TOSS_UP = 0.1
+"""A margin below this is a probability of 47.5% to 52.5%."""
+
+_LABELS = " as labels"
 _WIDEST = 30.0  # past this margin, a change decides nothing
 _LEAST_PROBABILITY = 1e-12
 _LEAST_SIGMOID = 1e-5  # FP32 cannot tell apart values much nearer to 1
@@ -41,17 +45,18 @@ def label_reading(rule: Rule) -> str:
     return f"{rule.name}{_LABELS}"
 
 
-_LABELS = " as labels"
-
-
 def is_label_reading(reading: str) -> bool:
     return reading.endswith(_LABELS)
+
+
+def output_of(reading: str) -> str:
+    return reading.removesuffix(_LABELS)
 
 
 def outcome_name(reading: str, outcome: int) -> str:
     if is_label_reading(reading):
         state = "on" if outcome % 2 else "off"
-        return f"label {outcome // 2} of {reading.removesuffix(_LABELS)}, when {state},"
+        return f"label {outcome // 2} of {output_of(reading)}, when {state},"
     return f"class {outcome} of {reading}"
 
 

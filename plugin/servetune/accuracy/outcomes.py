@@ -3,7 +3,8 @@
 Counting says little of a rare outcome: ten rows with no flip allow a loss of a third. But every row
 also shows how much of its margin the candidate takes away. If margins near zero are no more
 frequent than in an exponential distribution, and a trained model's are rarer, then the loss is
-at most the mean margin taken over the mean margin. Either bound may pass an outcome.
+at most the mean margin taken over the mean margin. Either bound may pass an outcome. So may
+errors too small to change anything but a toss-up, which is a close call.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from servetune.accuracy.decisions import FEW, is_label_reading, outcome_name
+from servetune.accuracy.decisions import FEW, TOSS_UP, is_label_reading, outcome_name
 
 Finding = tuple[Literal["refuse", "undecided"], str]
 
@@ -22,7 +23,8 @@ _DECISIVE_Z = 1.64
 _FEWEST_LOST = 3
 _RARE_ROWS = 30
 _ONE_OF_MANY = 0.25  # what a single outcome may lose where there are many
-_ONE_OF_MANY_ROWS = 5
+_FEWEST_ROWS = 5
+_STRAY_MARGIN = 1.0
 
 
 class Record(NamedTuple):
@@ -56,21 +58,28 @@ class Limit(NamedTuple):
 
 
 def findings(
-    reading: str, width: int, records: Mapping[int, Record], limit: Limit
+    reading: str, width: int, records: Mapping[int, Record], limit: Limit, guessed: bool = False
 ) -> Iterator[Finding]:
-    """Why the outcomes of one reading of an output do not pass."""
+    """Why the outcomes of one reading of an output do not pass. `guessed` labels may be classes."""
     whole = pooled(records.values())
     if (width or len(records)) > FEW:
         yield from _many(reading, records, whole, limit)
         return
     for outcome, record in records.items():
-        yield from _one(outcome_name(reading, outcome), record, whole, limit)
+        if not (guessed and _is_stray(record, whole)):
+            yield from _one(outcome_name(reading, outcome), record, whole, limit)
     possible = range(2 * width if is_label_reading(reading) else width)
     unseen = [outcome_name(reading, outcome) for outcome in possible if outcome not in records]
     if not width and len(records) < 2:
         unseen = [f"any other value of {reading}"]
     if unseen and not limit.decisive and _most_by_margin(Record(), whole, limit.z) > limit.loss:
         yield "undecided", f"{unseen[0]} has no row yet"
+
+
+def _is_stray(record: Record, whole: Record) -> bool:
+    """A class's logit now and then just crosses zero. With no sign of harm, that needs no proof."""
+    harmed = record.lost or record.harm / record.rows > _UNSEEN_HARM * whole.harm / whole.rows
+    return not harmed and record.margin / record.rows < _STRAY_MARGIN
 
 
 def _one(name: str, record: Record, whole: Record, limit: Limit) -> Iterator[Finding]:
@@ -101,7 +110,7 @@ def _many(
         found = f"{name} is kept in {rows - record.lost:.0f} of its {rows} rows"
         others = (whole.harm - record.harm) / max(1, whole.rows - rows)
         singled_out = record.lost >= 2 and record.harm / rows > _UNSEEN_HARM * others > 0
-        counted = rows >= _ONE_OF_MANY_ROWS
+        counted = rows >= _FEWEST_ROWS
         settled = limit.decisive and rows >= _RARE_ROWS
         if singled_out or settled or (counted and _wilson(share, rows, strict)[0] > most):
             yield "refuse", found
@@ -118,6 +127,8 @@ def _most_by_margin(record: Record, whole: Record, z: float) -> float:
     if margin <= 0:
         return math.inf
     could_be = max(2 * record.error, _UNSEEN_HARM * whole.harm / whole.rows)
+    if could_be < TOSS_UP and record.rows >= _FEWEST_ROWS:
+        return 0.0
     mean, noise = _mean(record.rows + 1, record.harm + could_be, record.squares + could_be**2)
     return (mean + z * noise) / margin
 

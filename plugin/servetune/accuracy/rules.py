@@ -149,8 +149,12 @@ def _is_for_softmax(logits: np.ndarray) -> bool:
     width, on = logits.shape[1], (logits > 0).sum(axis=1)
     if _near_one(np.exp(np.minimum(logits, 1)).sum(axis=1)) and not on.any():
         return True  # log-probabilities
-    # Softmax's gradients add up to zero, so training leaves each row's mean near it.
-    if np.mean(logits.mean(axis=1) ** 2) < _CENTRED**2 * np.mean(logits**2) / width:
+    # Softmax's gradients add up to zero, so training leaves each row's mean near it. One label
+    # that is always on can balance the others too, but not in how they vary.
+    if all(
+        np.mean(values.mean(axis=1) ** 2) < _CENTRED**2 * np.mean(values**2) / width
+        for values in (logits, logits - logits.mean(axis=0))
+    ):
         return True
     # As labels, many scores would be mostly guesses, or never two at a time.
     guesses = width > _WIDE and np.median(np.abs(logits)) < 1

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from servetune.accuracy import outcomes
+from servetune.accuracy.decisions import is_label_reading, output_of
 from servetune.accuracy.evidence import METRIC, NEIGHBOURS, Evidence
 from servetune.settings import GateSettings
 
@@ -128,7 +129,8 @@ def _outcomes(evidence: Evidence, limit: outcomes.Limit) -> Iterator[outcomes.Fi
     has_margins = any(evidence.widths.values())
     for reading, records in evidence.outcomes.items():
         width = evidence.widths[reading]
-        for found in outcomes.findings(reading, width, records, limit) if records else ():
+        guessed = is_label_reading(reading) and output_of(reading) in evidence.outcomes
+        for found in outcomes.findings(reading, width, records, limit, guessed) if records else ():
             # An integer beside scores is their decision, and their margins say more of it.
             if width or not has_margins or found[0] == "refuse":
                 yield found

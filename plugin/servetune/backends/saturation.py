@@ -23,6 +23,7 @@ _ENDS: dict[int, tuple[int, int]] = {
 }
 _GIVE_FLOATS = ("MatMul", "Gemm", "Identity")
 _KEEP_RANGE = ("MaxPool",)
+_STRIDE = 7
 
 
 def add_guard(path: Path, fused: bool) -> None:
@@ -59,7 +60,8 @@ class _Guard:
             if node.op_type == "QuantizeLinear" and node.input[0] in varying
         ]
         self._means: list[str] = []
-        self._steps: list[float] = []
+        self._ends: list[tuple[float, float]] = []
+        """Each with the step that leads past it."""
 
     def watch(self, node: NodeProto, fused: bool) -> None:
         scale, zero = (self._constant(name) for name in node.input[1:3])
@@ -76,22 +78,28 @@ class _Guard:
             tensor = node.input[0]
             ends = [((high + 0.5 - origin) * step, step), ((low - 0.5 - origin) * step, -step)]
             ends = ends[:1] if source.op_type == "Relu" else ends
-        tensor, axes = self._by_channel(node, tensor)
-        for end, unit in ends:
-            reduce, bound = ("ReduceMax", "Max") if unit > 0 else ("ReduceMin", "Min")
-            peaks = self._add(reduce, tensor, *axes, keepdims=0)
-            past = self._add(bound, self._add("Cast", peaks, to=TensorProto.FLOAT), self._put(end))
-            self._means.append(self._add("ReduceMean", self._add("Sub", past, self._put(end))))
-            self._steps.append(unit)
-
-    def _by_channel(self, node: NodeProto, tensor: str) -> tuple[str, list[str]]:
-        """The tensor with a channel axis, and the other axes."""
-        users = [u for dq in self._readers[node.output[0]] for u in self._users(dq)]
+        users = [user for reader in self._readers[node.output[0]] for user in self._users(reader)]
         rank = len(self._shapes.get(node.input[0], ()))
         if rank < 3 or any(user.op_type in ("MatMul", "Gemm") for user in users):
-            flat = self._add("Flatten", tensor, axis=-1)
-            return flat, [self._put([0], np.int64)]
-        return tensor, [self._put([0, *range(2, rank)], np.int64)]
+            tensor, rank = self._add("Flatten", tensor, axis=-1), 2
+        axes = self._put([0, *range(2, rank)], np.int64)
+        for end, unit in ends:
+            reduce, bound = ("ReduceMax", "Max") if unit > 0 else ("ReduceMin", "Min")
+            pooled = tensor == node.output[0] and rank > 2
+            whole = unit > 0 and any(user.op_type == "Conv" for user in users)
+            values = self._pooled(tensor, rank - 2, whole) if pooled else tensor
+            peaks = self._add(reduce, values, axes, keepdims=0)
+            past = self._add(bound, self._add("Cast", peaks, to=TensorProto.FLOAT), self._put(end))
+            self._means.append(self._add("ReduceMean", past))
+            self._ends.append((end, unit))
+
+    def _pooled(self, tensor: str, axes: int, whole: bool) -> str:
+        """Reducing bytes takes ONNX Runtime as long as convolving them, and pooling does not.
+
+        The peaks of what a convolution reads are found `whole`, and others on a grid of positions.
+        """
+        sizes = {"kernel_shape": [_STRIDE if whole else 1] * axes, "strides": [_STRIDE] * axes}
+        return self._add("MaxPool", tensor, auto_pad="SAME_UPPER" if whole else "VALID", **sizes)
 
     def _users(self, node: NodeProto) -> list[NodeProto]:
         return self._readers[node.output[0]] if node.output else []
@@ -99,7 +107,8 @@ class _Guard:
     def finish(self) -> bool:
         if not self._means:
             return False
-        self._add("Div", self._add("Concat", *self._means, axis=0), self._put(self._steps))
+        ends, steps = map(self._put, zip(*self._ends, strict=True))
+        self._add("Div", self._add("Sub", self._add("Concat", *self._means, axis=0), ends), steps)
         self._main.node[-1].output[0] = SATURATION
         size = [len(self._means)]
         self._main.output.append(helper.make_tensor_value_info(SATURATION, TensorProto.FLOAT, size))

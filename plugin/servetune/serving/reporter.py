@@ -16,7 +16,7 @@ from servetune.store.status import describe_workers
 
 _METRICS_EVERY = 5.0
 _PATH = re.compile(r"""(?:\w+://|\barn:)[^\s"',\\]+|(?<![\w.])/[^\s"',:;\\]+/[^\s"',:;\\]*""")
-_MAY_HOLD_WORDS = {"call", "profiles", "outputs", "figures", "shadow_figures"}
+_MAY_HOLD_WORDS = {"call", "profiles", "outputs", "also_labels", "figures", "shadow_figures"}
 _SENTENCES = {"why", "reason", "stage", "problem", "what"}
 _WITHHELD = "See 'servetune status': this may hold words of requests."
 
