@@ -8,6 +8,7 @@ default) or `cls`, and `normalize` (true by default).
 
 from __future__ import annotations
 
+import inspect
 import json
 from typing import Any
 
@@ -32,6 +33,8 @@ class TextEmbeddings:
         self.device = torch.device(f"cuda:{gpu_id}" if on_gpu else "cpu")
         torch.manual_seed(0)  # Weights that the checkpoint lacks are then equal in every worker.
         self.model = AutoModel.from_pretrained(folder).to(self.device).eval()
+        if "add_pooling_layer" in inspect.signature(type(self.model)).parameters:
+            self.model.pooler = None  # its output is not used, and the gate would judge it too
         self.normalize = options.get("normalize", True)
         if self.normalize not in (True, False):
             raise ValueError(f"handler.normalize is {self.normalize!r}: write true or false.")

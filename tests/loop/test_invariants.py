@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pytest
 
 from servetune.backends.onnxruntime.runner import OnnxRuntimeRunner
@@ -18,8 +19,8 @@ from servetune.serving.lane import PENDING_CALLS
 from servetune.store.blobs import FolderBlobs, usage
 from servetune.store.store import Store
 from servetune.tuning.journal import Journal
-from servetune.tuning.recipes import recipes
-from support.rig import candidates
+from servetune.tuning.race import Race
+from support.rig import candidates, only
 
 
 def fail(*_, **__):
@@ -56,13 +57,11 @@ def test_invariant_1_tuning_never_fails_a_request(tuned, monkeypatch, caplog, br
 
 def test_invariant_2_no_engine_serves_before_it_has_passed_and_won(rig, monkeypatch):
     worker = rig("Classifier", min_speedup=1.1)
-    times = [10.0, 2.0]
-    monkeypatch.setattr(
-        "servetune.tuning.contest.race", lambda _, routes, __: times[: len(routes) + 1]
-    )
+    times = np.array([[10.0], [2.0], [2.0]])  # the original, the candidate, and what serves
+    monkeypatch.setattr(Race, "results", lambda race: times[: len(race._contenders)])
     first = worker.tune()["engine"]["id"]
 
-    times[1:] = 1.9, 2.0
+    times[1] = 1.9
     worker.order(operations.rebuild)
     status = worker.build()
     assert status["builds"][-1]["outcome"] == "kept" and status["engine"]["id"] == first
@@ -238,8 +237,6 @@ def test_a_crashing_candidate_does_not_end_the_others(rig, monkeypatch):
         return run(crash if len(commands) == 1 else command, **options)
 
     monkeypatch.setattr("servetune.tuning.trial.subprocess.run", first_one_dies)
-    monkeypatch.setattr(
-        "servetune.tuning.pipeline.Workshop.recipes", lambda _: recipes("onnxruntime", None, [])[:2]
-    )
+    only(monkeypatch, "int8-smoothed", "fp32")
     found = candidates(rig("Classifier").tune())
     assert "SIGSEGV" in found["int8-smoothed"]["reason"] and found["fp32"]["published"]

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -14,6 +15,7 @@ from servetune.model.discovery import find_modules
 from servetune.serving.tuner import Deployment, Tuner
 from servetune.tuning.builder import run_tasks
 from servetune.tuning.journal import Journal
+from servetune.tuning.workshop import Workshop
 from support import zoo
 
 HANDLER = """
@@ -83,7 +85,7 @@ class Rig:
         return model_status(f"m/{self.tuner.deployment.version}", self.home)
 
     def make_call(self, **shape):
-        call = getattr(zoo, self._kind).call(self.draw, **shape)
+        call = getattr(zoo.kind(self._kind), "call", zoo.Text.call)(self.draw, **shape)
         return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), call)
 
     def call(self, *args, **kwargs):
@@ -159,6 +161,30 @@ class Rig:
         self.tuner.launcher.stop()
         if self.tuner.target:
             self.tuner.adopter.drop(self.tuner.lanes)
+
+
+def only(monkeypatch, *labels):
+    """Have builds try just these candidates, in this order."""
+    usual = Workshop.recipes
+
+    def chosen(workshop):
+        return [recipe for label in labels for recipe in usual(workshop) if recipe.label == label]
+
+    monkeypatch.setattr(Workshop, "recipes", chosen)
+
+
+def timed(monkeypatch, **milliseconds):
+    """Have races end with these times: the `original`'s, and each label's, with `_` for `-`."""
+
+    class Rigged:
+        def __init__(self, study, routes, threads):
+            self.labels = ["original", *(r.route.label.replace("-", "_") for r in routes)]
+
+        def results(self):
+            return np.array([[milliseconds[label]] * 2 for label in self.labels], float)
+
+    monkeypatch.setattr("servetune.tuning.contest.Race", Rigged)
+    return milliseconds
 
 
 def candidates(status):

@@ -5,11 +5,17 @@ from collections import deque, namedtuple
 import torch
 from torch import nn
 
+from support import traps
+
+
+def kind(name):
+    return globals().get(name) or getattr(traps, name)
+
 
 def make(name, seed=0):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        module = globals()[name]().eval()
+        module = kind(name)().eval()
     return module.finished() if hasattr(module, "finished") else module
 
 

@@ -18,6 +18,7 @@ from servetune.accuracy.decisions import FEW, TOSS_UP, is_label_reading, outcome
 Finding = tuple[Literal["refuse", "undecided"], str]
 
 _UNSEEN_HARM = 10  # times the mean over all outcomes: what a row not yet seen may suffer
+_UNSEEN_OUTCOME = 3  # times that, where none of the rows has the outcome
 _DECISIVE_ROWS = 200
 _DECISIVE_Z = 1.64
 _FEWEST_LOST = 3
@@ -123,10 +124,12 @@ def _many(
 
 def _most_by_margin(record: Record, whole: Record, z: float) -> float:
     """Widened by one more row, with no margin and as much harm as could be."""
-    margin = record.margin / (record.rows + 1) if record.rows else whole.margin / whole.rows / 2
+    could_be = max(2 * record.error, _UNSEEN_HARM * whole.harm / whole.rows)
+    margin = record.margin / (record.rows + 1)
+    if not record.rows:
+        margin, could_be = whole.margin / whole.rows / 2, _UNSEEN_OUTCOME * could_be
     if margin <= 0:
         return math.inf
-    could_be = max(2 * record.error, _UNSEEN_HARM * whole.harm / whole.rows)
     if could_be < TOSS_UP and record.rows >= _FEWEST_ROWS:
         return 0.0
     mean, noise = _mean(record.rows + 1, record.harm + could_be, record.squares + could_be**2)

@@ -17,8 +17,10 @@ _MOST_SCORES = 2**17  # in one output. Among that many decisions some are always
 
 
 class Seen(NamedTuple):
+    margin: float
+    """The least, in logits."""
     clearance: float
-    """The least margin, in units of the engine's error. Below 1, it is a close call."""
+    """The least margin in units of the engine's error. Below 1, it is a close call."""
     outcomes: list[tuple[str, list[int]]]
     """By reading."""
 
@@ -57,7 +59,7 @@ class Decisions:
         return [mask, *(to_host(t) if 0 < t.numel() <= _MOST_SCORES else None for t in wanted)]
 
     def read(self, fetched: Sequence[Tensor | None]) -> Seen:
-        mask, clearance, outcomes = fetched[0], math.inf, []
+        mask, least, clearance, outcomes = fetched[0], math.inf, math.inf, []
         for (_, rule), tensor in zip(self._rules, fetched[1:], strict=True):
             if tensor is None:
                 continue
@@ -70,11 +72,12 @@ class Decisions:
             if array.ndim != 2 or rule.masked:
                 array = _lines(rule, array, mask)
             for reading, margin, found in narrowest(rule, array) if array.size else ():
+                least = min(least, margin)
                 if error := self._errors.get(reading):
                     clearance = min(clearance, margin / error)
                 if not over_positions:
                     outcomes.append((reading, found))
-        return Seen(clearance, outcomes)
+        return Seen(least, clearance, outcomes)
 
 
 def _lines(rule: Rule, array: np.ndarray, mask: Tensor | None) -> np.ndarray:

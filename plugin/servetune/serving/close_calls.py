@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-_WINDOW = 2048  # calls, among which one must be of the closest, and whose share can be saved up
-_AIM = 0.9  # of the budget, so that some is left when several come together
+_WINDOW = 2048  # calls, among which one must be of the closest
 _ADVANCE = 100  # calls whose share may be spent before they have come
+_SAVED = 400  # calls whose share may be saved up
 
 
 class CloseCalls:
@@ -15,21 +15,21 @@ class CloseCalls:
         self._recent = np.full(_WINDOW, np.inf)
         self._seen = 0
         self._credit, self._credited = share * _ADVANCE, _ADVANCE
+        self._most = max(2.0, share * _SAVED)
 
-    def takes(self, clearance: float, calls: int) -> bool:
-        """Told of every answer of the engine. `calls` counts those of the original too."""
+    def takes(self, clearance: float) -> bool:
+        """Told of every answer of the engine."""
         self._recent[self._seen % _WINDOW] = clearance
-        self._seen += 1
+        seen = self._seen = self._seen + 1
         if clearance >= 1:
             return False
-        if calls > self._credited:
-            earned = (calls - self._credited) * self._share
-            self._credit, self._credited = self._credit + earned, calls
-            self._credit = min(self._credit, max(1.0, _WINDOW * self._share))
+        if seen > self._credited:
+            self._credit = min(self._most, self._credit + (seen - self._credited) * self._share)
+            self._credited = seen
+        # The less is left, the closer a call must be: so some is always there for the closest.
+        aim = self._share * (0.4 + 0.6 * self._credit / self._most)
         closer = np.count_nonzero(self._recent < clearance)
-        # With much saved up, there is no need to be choosy yet.
-        room = _AIM * self._share * min(self._seen, _WINDOW) + self._credit / 4
-        if self._credit < 1 or closer > room:
+        if self._credit < 1 or closer > aim * max(_ADVANCE, min(seen, _WINDOW)):
             return False
         self._credit -= 1
         return True

@@ -259,7 +259,7 @@ class Interceptor:
         seen, weight = None, 1.0
         if fetched:
             seen = decisions.read(fetched)
-            if lane.close_calls and lane.close_calls.takes(seen.clearance, lane.calls):
+            if lane.close_calls and lane.close_calls.takes(seen.clearance):
                 raise Declined(CLOSE_CALL)
             weight = lane.weigh(seen)
         if weight > 1 and (sample or (lane.has_room and lane.wants(draw, weight))):

@@ -125,7 +125,7 @@ class Lane:
         """How much more a call deserves a shadow check, by its shapes, outcomes and margin."""
         oddness = self.calls / ((self.counts.get(shapes, 1) * len(self.counts)) or 1)
         if seen is not None:
-            band = math.frexp(seen.clearance)[1]
+            band = math.frexp(seen.margin)[1]
             oddness = max(oddness, self._margins.weigh((band,)), (weight - 1) / _RARE_SHARE)
         return oddness
 

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from servetune.accuracy import neighbours
 from servetune.accuracy.compare import distances
-from servetune.accuracy.decisions import label_reading
 from servetune.accuracy.evidence import Evidence
 from servetune.accuracy.rules import Answer
 from servetune.accuracy.verdict import DECISIVE_ROWS, RULES, SAME, Verdict, judge
@@ -87,9 +86,7 @@ class Gate:
         self._study, self.settings = study, settings
         self._metric = load_metric(settings)
         self._corners: dict[Sizes, list[tuple[Sequence[Tensor], Answer]]] = {}
-        rules = study.outputs.rules
-        logits = {name: 1.0 for rule in rules for name in (rule.name, label_reading(rule))}
-        self._decisions = Decisions(rules, study.outputs.mask, logits)
+        self._decisions = Decisions(study.outputs.rules, study.outputs.mask)
 
     def examine(
         self, route: LoadedRoute, exam: Exam, enough: int = _MOST_ROWS, as_served: bool = False
@@ -182,7 +179,7 @@ class Gate:
         exam.note(call.shapes)
         if typical and self._decisions:
             fetched = self._decisions.fetch(call.inputs, [tensor.cpu() for tensor in found])
-            margin = self._decisions.read(fetched).clearance
+            margin = self._decisions.read(fetched).margin
             exam.margins += [margin] if math.isfinite(margin) else []
         return len(fresh)
 

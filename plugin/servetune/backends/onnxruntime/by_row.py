@@ -18,7 +18,7 @@ from servetune.backends.onnxruntime.convert import saturates
 from servetune.backends.weights import nothing_to_quantize, prune, quantizable_nodes
 
 _DOMAIN = "com.microsoft"
-_BLOCKS = 128, 64, 32, 16
+_BLOCKS = 64, 32, 16
 
 
 def convert_by_row(

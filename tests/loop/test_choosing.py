@@ -1,0 +1,187 @@
+"""Which of the candidates that pass serves, and what a withdrawal or a new gate does to it."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from servetune.backends.onnxruntime.convert import convert
+from servetune.control import operations
+from servetune.model.route import LoadedRoute
+from servetune.store.manifests import Route
+from servetune.tuning.gate import Gate
+from support import traps
+from support.rig import only, timed
+
+BOTH = {"precisions": ["fp32", "int8"], "min_speedup": 1.1}
+
+
+@pytest.mark.parametrize(
+    ("order", "int8_ms", "rest", "serves"),
+    [
+        (["fp32", "int8-dynamic"], 1.88, 0, "fp32"),
+        (["int8-dynamic", "fp32"], 1.88, 0, "fp32"),
+        (["fp32", "int8-dynamic"], 1, 0, "int8-dynamic"),
+        (["fp32", "int8-dynamic"], 1, 2, "fp32"),
+        (["fp32"], 1, 20, None),
+    ],
+)
+def test_accuracy_is_spent_only_on_time_that_the_handler_saves(
+    rig, monkeypatch, order, int8_ms, rest, serves
+):
+    only(monkeypatch, *order)
+    timed(monkeypatch, original=10, fp32=2, int8_dynamic=int8_ms)
+    worker = rig("Smooth", **BOTH)
+    monkeypatch.setattr(worker.tuner.board.stopwatch, "rest", lambda: {"model": rest})
+    worker.send(1500)
+    status = worker.build()
+    assert (status["engine"] or {}).get("label") == serves
+    assert serves or "min_speedup: 0" in status["why"]
+
+
+def test_the_worker_tells_the_builder_how_much_of_the_handler_is_the_module(rig):
+    worker = rig("Smooth", min_samples=20)
+    for _ in range(20):
+        with worker.tuner.board.stopwatch:
+            worker.call(*worker.make_call()[0])
+            assert worker.tuner.board.stopwatch.laps[0][0] == "model"
+    worker.step()
+    assert worker.jobs[0].rest["model"] > 0
+
+
+def test_nothing_slower_than_the_original_is_published_or_kept(rig, monkeypatch):
+    times = timed(monkeypatch, original=10, fp32=2, int8_dynamic=12)
+    worker = rig("Smooth", **BOTH)
+    with monkeypatch.context() as patch:
+        only(patch, "fp32")
+        worker.tune(1500)
+    times["fp32"] = 20
+    only(monkeypatch, "int8-dynamic")
+    worker.order(operations.rebuild)
+    status = worker.build()
+    assert status["engine"] is None and "as long as the original" in str(status["events"])
+
+
+def test_the_search_gates_each_variant_on_rows_that_refused_no_other(rig, monkeypatch):
+    only(monkeypatch, "int8-smoothed")
+    examine, rows = Gate.examine, {}
+
+    def noting(gate, route, exam, *more):
+        before = set(exam.judged)
+        verdict = examine(gate, route, exam, *more)
+        rows.setdefault(route.route.label, set()).update(exam.judged - before)
+        return verdict
+
+    monkeypatch.setattr(Gate, "examine", noting)
+    worker = rig("Detector", precisions=["int8"])
+    worker.send(1500)
+    worker.build()
+    assert len(rows) >= 2 and all(rows.values())
+    assert len(set().union(*rows.values())) == sum(map(len, rows.values()))
+
+
+def test_a_published_engine_that_cannot_be_loaded_does_not_block_a_rebuild(tuned, monkeypatch):
+    worker, warm, loads = tuned(), LoadedRoute.warm, []
+
+    def first_one_fails(route):
+        loads.append(route)
+        return warm(route) if len(loads) > 1 else [][0]
+
+    monkeypatch.setattr(LoadedRoute, "warm", first_one_fails)
+    worker.order(operations.rebuild)
+    assert worker.build()["builds"][-1]["outcome"] == "published"
+
+
+def test_a_withdrawal_spares_other_routes_and_no_rollback_undoes_it(rig, monkeypatch):
+    worker = rig("Classifier", shadow_share=1, shadow_budget=1, min_samples=100)
+
+    def by_keyword():
+        return (), {"x": worker.make_call()[0][0]}
+
+    worker.tune(120)
+    worker.tune(110, by_keyword)
+    worker.send(2, by_keyword)
+    runner = worker.tuner.lanes[0].live.loaded.runner
+    sound = runner.run
+    monkeypatch.setattr(runner, "run", lambda x, shapes, then: then([-sound(x, shapes)[0]]))
+    for _ in range(6):
+        worker.send(10)
+    assert worker.check() == "original" != worker.check(by_keyword())
+
+    worker.store.change(lambda current: operations._asking(99, current).but(rebuilds=0))
+    worker.order(operations.rollback)
+    worker.send(2)
+    assert worker.check() == "original" and worker.status()["engine"] is None
+
+
+def test_a_switch_that_flips_during_a_shadow_check_bans_nothing(rig, monkeypatch):
+    worker = rig("Switched", shadow_share=1, shadow_budget=1)
+    engine = worker.tune()["engine"]["id"]
+
+    def as_a_request_would(compute):
+        """From a thread of its own: what a module writes to itself is not steering."""
+        with ThreadPoolExecutor(1) as request:
+            request.submit(setattr, worker.model, "sign", -1).result()
+            answer = compute()
+            request.submit(setattr, worker.model, "sign", 1).result()
+        return answer
+
+    monkeypatch.setattr(traps.Switched, "meanwhile", as_a_request_would)
+    for _ in range(5):
+        worker.send(20)
+    monkeypatch.undo()
+    assert worker.check() == engine and not worker.store.current().bans
+
+
+def as_released(worker):
+    """Take from the stored routes all that the first gate did not know."""
+    new = {"gated", "fillers", "row_by_row", "saturation", "margin_errors", "distance"}
+    blank = {name: Route.model_fields[name].default for name in new}
+
+    def outdated(current):
+        engines = (e.but(routes=tuple(r.but(**blank) for r in e.routes)) for e in current.engines)
+        return current.but(engines=tuple(engines))
+
+    worker.store.change(outdated)
+    worker.step()
+
+
+def test_an_engine_of_the_first_gate_is_gated_again_and_serves_on(rig, monkeypatch):
+    only(monkeypatch, "int8-dynamic")
+    worker = rig("Smooth", precisions=["int8"])
+    engine = worker.tune(1500)["engine"]["id"]
+    as_released(worker)
+    assert worker.check(tolerance=1) == engine
+    monkeypatch.delattr("servetune.tuning.workshop.run_trial")
+    assert worker.build()["engine"]["id"] == engine and not worker.jobs
+    route = worker.tuner.lanes[0].live.loaded.route
+    assert route.margin_errors and route.row_by_row
+
+
+def test_an_engine_of_the_first_gate_that_fails_the_new_one_is_replaced(rig, monkeypatch):
+    worker = rig("Fraud", precisions=["int8", "fp32"], search_time=0)
+    with monkeypatch.context() as patch:
+        only(patch, "int8-dynamic")
+        patch.setattr("servetune.accuracy.verdict._outcomes", lambda *_: ())
+        patch.setattr(Gate, "check_corners", lambda *_: None)
+        worker.tune(1500, rate=0.006)
+    as_released(worker)
+    only(monkeypatch, "fp32")
+    status = worker.build()
+    assert status["engine"]["label"] == "fp32" and "class 1" in str(status["events"])
+
+
+def test_an_old_engine_with_no_guard_inside_serves_until_it_is_replaced(rig, monkeypatch):
+    worker = rig("Loudness", precisions=["int8"], gate={"min_neighbours": 0.8})
+    with monkeypatch.context() as patch:
+        patch.setattr("servetune.tuning.workshop.run_trial", unguarded_trial)
+        old = worker.tune(400)["engine"]["id"]
+    as_released(worker)
+    status = worker.build()
+    assert status["engine"]["id"] != old and not any(e["banned"] for e in status["engines"])
+    assert worker.check(((torch.zeros(1, 32, 16),), {})) == "original"
+
+
+def unguarded_trial(trial):
+    trial.folder.mkdir(parents=True)
+    convert(trial.source, trial.folder / "model.onnx", "int8", ranges=trial.ranges)
