@@ -16,5 +16,6 @@ class Signals(nn.Module):
 
     def forward(self, signal):
         features = self.first(signal[:, :, None])
-        features = features / features.square().mean((1, 2, 3), keepdim=True).sqrt()
+        # Where INT8 rounds a quiet signal to zero, 0 / 0 would show in the engine's own guard.
+        features = features / (features.square().mean((1, 2, 3), keepdim=True) + 1e-12).sqrt()
         return 8 * self.classifier(self.body(features).mean((2, 3)))

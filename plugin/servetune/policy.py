@@ -102,7 +102,8 @@ def decide(snapshot: Snapshot, settings: Settings) -> Order | Wait:
     due = [step for step in steps if not isinstance(step, Wait)]
     if due:
         trigger = due[0][0]
-        tasks = tuple(t for cause, t in due if (cause == FRESH_ROWS) == (trigger == FRESH_ROWS))
+        apart = {FRESH_ROWS, NEW_RULES}  # these build nothing, so they go with no other cause
+        tasks = tuple(t for cause, t in due if cause == trigger or not {cause, trigger} & apart)
         return Order(trigger=trigger, tasks=tasks, basis=ledger.runs)
     waits = [step for step in steps if isinstance(step, Wait)]
     return waits[0] if waits else _recording(0, settings)
@@ -209,11 +210,11 @@ def _worth_judging(traffic: Traffic, attempt: Attempt, now: float) -> bool:
     entries = [entry for entry in traffic.entries if entry.time >= attempt.judged]
     fresh = sum(entry.new_rows for entry in entries) * HELD_OUT_SHARE
     judged = max(pending.evidence.rows for pending in attempt.pending)
-    if judged >= DECISIVE_ROWS:  # what is undecided by now is a rare outcome
-        rare = sum(entry.boost > 0 and entry.new_rows > 0 for entry in entries)
-        return fresh >= DECISIVE_ROWS or (rare >= _FRESH_RARE and fresh >= 8 * _FEWEST_FRESH)
     quiet = now - max((entry.time for entry in traffic.entries), default=now) > _QUIET
     wanted = min(judged / (8 if quiet else 2), 1.05 * (DECISIVE_ROWS - judged))
+    if judged >= DECISIVE_ROWS:  # what is undecided by now is a rare outcome
+        rare = sum(entry.boost > 0 and entry.new_rows > 0 for entry in entries)
+        wanted = DECISIVE_ROWS / (4 if rare >= _FRESH_RARE else 1)
     held = traffic.rows() * HELD_OUT_SHARE  # large or slow calls never leave many at once
     return fresh >= max(1, min(max(_FEWEST_FRESH, wanted), held / 2))
 

@@ -55,6 +55,10 @@ def _number(value: Any) -> Any:
 def _large(value: Any) -> Any:
     """For quantities that may well run into thousands."""
     if isinstance(value, str) and (match := THOUSANDS.match(value.strip())):
+        if not match[0].endswith("000") and value.strip()[match.end() :].strip()[:1] in tuple(
+            "GgTthd"
+        ):
+            return value  # nobody means thousands of gigabytes or hours
         fraction = f"{float(match[0]):g}" if match[0].endswith("0") else f"{match[0]}0"
         raise _ambiguous(
             "the point may mark thousands or a fraction. "

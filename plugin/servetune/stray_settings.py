@@ -81,6 +81,8 @@ def find_strays(
     )
     source = functools.cache(lambda: b"\n".join(read() for read in code))
     judged = {ours}
+    # Deeper down, and below other keys, it is the handler's own, or an anchor that is not used.
+    near = {*keys, *(k for key, value in top if key.value == "handler" for k, _ in entries(value))}
     for key, value in _walk(top, judged.__contains__):
         if key is ours:
             continue
@@ -95,9 +97,10 @@ def find_strays(
                 f"{key.value!r} would be ignored. Call the section '{SECTION}:', start it in the "
                 "first column, and indent the settings below it."
             )
-            stray = Stray(line_of(key), True, message)
+            parked = ours and key in keys and _letters(key.value).partition(".")[0] != SECTION
+            stray = Stray(line_of(key), not parked, message)
         else:
-            stray = _judge(key, value, key in following, section, source)
+            stray = _judge(key, value, key in following if key in near else None, section, source)
         if stray:
             judged.add(key)
             yield stray
@@ -114,8 +117,13 @@ def _is_meant_as_section(key: yaml.Node, value: yaml.Node, on_top: bool) -> bool
 
 
 def _judge(
-    key: yaml.Node, node: yaml.Node, follows: bool, section: object, source: Callable[[], bytes]
+    key: yaml.Node,
+    node: yaml.Node,
+    follows: bool | None,
+    section: object,
+    source: Callable[[], bytes],
 ) -> Stray | None:
+    """`follows` is whether it directly follows the section, and None if it is far from there."""
     path = _PATHS.get(_letters(key.value))
     if path is None:
         return None
@@ -136,7 +144,7 @@ def _judge(
         return None
     place = f"'{group}:' in that section" if group else "that line"
     found = f"{str(key.value).strip()} is outside the '{SECTION}:' section"
-    if meant is not None and (rare or follows) and not (used or inside):
+    if meant is not None and follows is not None and (rare or follows) and not (used or inside):
         message = (
             f"{found} and would be ignored. Indent it below {place}. If it is your handler's "
             f"own key, keep it and also set {path} in the section."

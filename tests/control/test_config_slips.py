@@ -41,7 +41,6 @@ SLIPS = [
     (HEAD + "batchSize: 1\nmin-cosine: 0.999\n", "line 4: .*below 'gate:'"),
     ("servetune:\nhandler: slipped.py\nmode: observe\n", "line 3: mode is outside"),
     ("handler:\n  top_k: 3\n  mode: Observe\n" + HEAD, "line 3: mode is outside"),
-    (HEAD + "tuning:\n- precisions: [fp32]\n", "line 4: precisions is outside"),
     ("handler:\n  servetune:\n    handler: slipped.py\n", "line 2: 'servetune' would be ignored"),
     ("Serve_Tune:\n  handler: slipped.py\n", "line 1: 'Serve_Tune' would be ignored"),
     ("servetune.handler: slipped.py\n", "line 1: .*would be ignored"),
@@ -128,6 +127,19 @@ def test_a_key_in_doubt_gets_a_note_unless_the_handler_reads_it(wrap, worker, ca
     (note,) = wrap(files(config))
     assert "line 2: min_samples is outside" in note
     assert not worker() and "line 2: min_samples is outside" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        "gpu: &gpu {precisions: fp16}",
+        "handler: {retriever: {min_cosine: 0.3}}",
+        "servetune_old: {mode: observe}",
+    ],
+)
+def test_a_setting_far_from_the_section_gets_a_note_with_its_line(wrap, worker, other):
+    (note,) = wrap(files(f"{other}\n{HEAD}  engine_memory: 1.125GB\n"))
+    assert "line 1" in note and not worker()
 
 
 def test_a_handler_may_have_a_key_of_one_of_our_rare_names(wrap, worker):

@@ -80,6 +80,14 @@ def test_a_thousand_classes_pass_together_and_one_that_is_singled_out_refuses():
     assert "class 5 of logits" in verdict("logits", logits, rounded).reason
 
 
+def test_one_of_many_classes_that_loses_a_fifth_is_refused():
+    picks = np.r_[np.full(40, 24), np.arange(1960) % 24]
+    logits = centred(noise(2000, 25) + 9 * np.eye(25)[picks])
+    worse = logits.copy()
+    worse[:9, 24] -= 9
+    assert "class 24 of logits" in verdict("logits", logits, worse).reason
+
+
 def test_a_high_cosine_does_not_excuse_lost_neighbours():
     crowded = 1 + 0.1 * noise(600, 64)
     found = verdict("embedding", crowded, crowded + 0.03 * noise(600, 64, seed=1))

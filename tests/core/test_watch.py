@@ -10,6 +10,7 @@ import warnings
 import zlib
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -382,3 +383,42 @@ def test_a_module_that_writes_and_reads_data_compiles_to_one_graph():
         compiled = torch.compile(module, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
         assert compiled(X).equal(module(X)) and module.rows == 2
     assert 1 <= len(graphs) <= 2 and watch.inspect() is None
+
+
+def test_edits_inside_arrays_containers_and_unregistered_layers_are_found(net):
+    net.offset, net.gains, net.options = np.zeros(3), [1.0] * 20, {"a": {"b": 1}}
+    net.spare, net.cache = [nn.Linear(2, 2)], {"a": [1]}
+    watch = Watch(net)
+    net.cache["b"] = [2]
+    assert watch.inspect() is None
+    for holder, key in ((net.offset, 0), (net.gains, 5), (net.options["a"], "b")):
+        holder[key] += 1
+        assert watch.inspect()
+        holder[key] -= 1
+        assert watch.inspect() is None
+    net.spare[0].bias.data.add_(1)
+    assert watch.check() == CHANGED
+
+
+def test_a_tensor_that_forward_replaces_by_one_like_it_is_no_cache():
+    class Enrols(Block):
+        def forward(self, x):
+            self.scale = x.mean(0)
+
+    watch = Watch(module := Enrols().eval())
+    module(X)
+    assert watch.check() == CHANGED
+
+
+def test_an_attribute_that_loads_itself_is_loaded_once():
+    class Lazy(nn.Linear):
+        def __getattr__(self, name):
+            if name != "table":
+                return super().__getattr__(name)
+            loads.append(name)
+            self.table = 7
+            return 7
+
+    loads = []
+    watch = Watch(module := Lazy(2, 2).eval())
+    assert module.table == 7 and len(loads) == 1 and watch.check()

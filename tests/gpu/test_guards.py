@@ -16,13 +16,15 @@ def test_a_call_that_saturates_goes_to_the_original(rig, monkeypatch, precision)
     worker = rig("Faint", precisions=[precision], gate={"min_neighbours": 0.5}, **GPU)
     worker.tune(400)
     assert [worker.check(tolerance=0.3) for _ in range(50)].count("original") <= 5
-    assert worker.check(((torch.zeros(1, 64, device="cuda"),), {})) == "original"
+    (x,), _ = worker.make_call()
+    x[0, 0] = 0
+    assert worker.check(((x,), {})) == "original"
     worker.step()
     assert worker.status()["fallbacks"]["a quantized activation saturated"] >= 1
 
 
 def test_close_calls_go_to_the_original(rig):
-    worker = rig("Smooth", precisions=["fp16"], **GPU)
+    worker = rig("Smooth", precisions=["fp16"], close_calls=0.03, **GPU)
     worker.tune(600)
     assert worker.check(tolerance=0.1) != "original"
     (x,), _ = worker.make_call()

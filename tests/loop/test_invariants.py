@@ -20,7 +20,8 @@ from servetune.store.blobs import FolderBlobs, usage
 from servetune.store.store import Store
 from servetune.tuning.journal import Journal
 from servetune.tuning.race import Race
-from support.rig import candidates, only
+from servetune.tuning.recipes import recipes
+from support.rig import candidates
 
 
 def fail(*_, **__):
@@ -237,6 +238,8 @@ def test_a_crashing_candidate_does_not_end_the_others(rig, monkeypatch):
         return run(crash if len(commands) == 1 else command, **options)
 
     monkeypatch.setattr("servetune.tuning.trial.subprocess.run", first_one_dies)
-    only(monkeypatch, "int8-smoothed", "fp32")
+    monkeypatch.setattr(
+        "servetune.tuning.pipeline.Workshop.recipes", lambda _: recipes("onnxruntime", None, [])[:2]
+    )
     found = candidates(rig("Classifier").tune())
     assert "SIGSEGV" in found["int8-smoothed"]["reason"] and found["fp32"]["published"]

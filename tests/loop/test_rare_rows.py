@@ -102,13 +102,28 @@ def test_an_odd_row_does_not_change_the_answers_of_its_batch(
 ):
     only(monkeypatch, "int8-dynamic")
     home = {"home": smooth_home} if traffic == "single rows" else {}
-    worker = rig("Smooth", precisions=["int8"], close_calls=0, **home)
+    worker = rig("Smooth", precisions=["int8"], **home)
     worker.send(3) if home else worker.tune(400, batch=4)
     (x,), _ = worker.make_call(batch=3)
     x /= 20
     before = worker.call(x)["logits"][:2]
     x[2, 0] = 4
     assert worker.call(x)["logits"][:2].equal(before) and worker.answered_by != "original"
+
+
+def test_scores_with_no_batch_axis_have_close_calls_too(rig, monkeypatch):
+    only(monkeypatch, "int8-dynamic")
+    worker = rig("Squeezed", precisions=["int8"], close_calls=0.03)
+    worker.tune(1500)
+    worker.send(1000)
+    assert 5 <= worker.status()["close_calls"] <= 30
+
+
+def test_rows_that_depend_on_each_other_are_not_run_apart(rig, monkeypatch):
+    only(monkeypatch, "int8-dynamic")
+    worker = rig("MixesRows", precisions=["int8"])
+    worker.tune(1500)
+    assert worker.check(batch=4, tolerance=0.5) != "original"
 
 
 def test_blocks_are_more_exact_than_one_scale(rig, monkeypatch):

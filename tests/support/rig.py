@@ -28,7 +28,13 @@ class Handler:
     def handle(self, data, context):
         return data
 """
-QUICK = {"min_samples": 200, "precisions": ["fp32"], "min_speedup": 0, "shadow_share": 0}
+QUICK = {
+    "min_samples": 200,
+    "precisions": ["fp32"],
+    "min_speedup": 0,
+    "shadow_share": 0,
+    "close_calls": 0,
+}
 
 
 class Rig:

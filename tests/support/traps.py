@@ -56,6 +56,16 @@ class Smooth(nn.Module):
         return (torch.randn(batch, 64, generator=draw),), {}
 
 
+class Squeezed(Smooth):
+    def forward(self, x):
+        return {"logits": super().forward(x)["logits"][0]}
+
+
+class MixesRows(Smooth):
+    def forward(self, x):
+        return super().forward(x + 2 * x.mean(0))
+
+
 class Loudness(nn.Module):
     """Silence is inside the range of its input, and outside that of its logarithm."""
 

@@ -69,6 +69,8 @@ class Evidence(BaseModel):
     """By reading, then by the original's outcome."""
     widths: dict[str, int] = {}
     """By reading."""
+    errors: dict[str, float] = {}
+    """By reading, the most that the margin of any one decision has changed."""
     classes: dict[str, dict[int, tuple[int, float]]] = {}
     """Only in what the first gate stored."""
     fault: str | None = None
@@ -134,13 +136,6 @@ class Evidence(BaseModel):
         """For each output, how far its rows are from the original's."""
         return [t for by in self.tallies.values() for k, t in by.items() if k in DISTANCES]
 
-    def margin_errors(self) -> dict[str, float]:
-        """For each reading, the most that a margin has changed."""
-        found = {
-            k: max((r.error for r in by.values()), default=0) for k, by in self.outcomes.items()
-        }
-        return {reading: error for reading, error in found.items() if error > 0}
-
     def _tally(self, output: str, measure: str) -> Tally:
         measures = self.tallies.setdefault(output, {})
         return measures.get(measure) or measures.setdefault(measure, Tally())
@@ -149,6 +144,8 @@ class Evidence(BaseModel):
         """The positions of a row that have the same outcome count as one, by their means."""
         reading, width, outcomes, kept, margins, errors = decided
         records, self.widths[reading] = self.outcomes.setdefault(reading, {}), width
+        if errors.any():
+            self.errors[reading] = max(self.errors.get(reading, 0.0), float(np.abs(errors).max()))
         lost = ~kept & (np.abs(errors) >= expected)
         found, index, sizes = np.unique(outcomes, return_inverse=True, return_counts=True)
         columns = lost, margins, np.maximum(-errors, 0), np.abs(errors)

@@ -37,7 +37,7 @@ class Record(NamedTuple):
     harm: float = 0.0
     squares: float = 0.0
     error: float = 0.0
-    """The largest change of a margin, in either direction."""
+    """The most that a row's margin has changed, in either direction."""
 
     def plus(self, other: Record) -> Record:
         sums = (a + b for a, b in zip(self[1:-1], other[1:-1], strict=True))
@@ -105,17 +105,18 @@ def _many(
     strict = limit.z + math.sqrt(2 * math.log(max(1, len(records) / 2))) / 2
     for outcome, record in records.items():
         rows, share = record.rows, record.lost / record.rows
-        if share <= most:
+        if share <= limit.loss:
             continue
         name = outcome_name(reading, outcome)
         found = f"{name} is kept in {rows - record.lost:.0f} of its {rows} rows"
         others = (whole.harm - record.harm) / max(1, whole.rows - rows)
         singled_out = record.lost >= 2 and record.harm / rows > _UNSEEN_HARM * others > 0
-        counted = rows >= _FEWEST_ROWS
-        settled = limit.decisive and rows >= _RARE_ROWS
-        if singled_out or settled or (counted and _wilson(share, rows, strict)[0] > most):
+        least = _wilson(share, rows, strict)[0]
+        lossy = rows >= _FEWEST_ROWS and share > most
+        settled = rows >= _RARE_ROWS and (least > limit.loss or (lossy and limit.decisive))
+        if singled_out or settled or (lossy and least > most):
             yield "refuse", found
-        elif counted and not limit.decisive:
+        elif lossy and not limit.decisive:
             yield "undecided", found
     rare = pooled(record for record in records.values() if record.rows < _RARE_ROWS)
     if rare.rows:
@@ -127,10 +128,13 @@ def _most_by_margin(record: Record, whole: Record, z: float) -> float:
     could_be = max(2 * record.error, _UNSEEN_HARM * whole.harm / whole.rows)
     margin = record.margin / (record.rows + 1)
     if not record.rows:
-        margin, could_be = whole.margin / whole.rows / 2, _UNSEEN_OUTCOME * could_be
+        margin = whole.margin / whole.rows / 2
+        could_be = _UNSEEN_OUTCOME * max(could_be, whole.error)
     if margin <= 0:
         return math.inf
-    if could_be < TOSS_UP and record.rows >= _FEWEST_ROWS:
+    if could_be * (_UNSEEN_OUTCOME if 0 < record.rows < _FEWEST_ROWS else 1) < min(
+        TOSS_UP, margin / 2
+    ):
         return 0.0
     mean, noise = _mean(record.rows + 1, record.harm + could_be, record.squares + could_be**2)
     return (mean + z * noise) / margin

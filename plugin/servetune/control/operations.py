@@ -188,7 +188,9 @@ def _workers(served: Served) -> list[Heartbeat]:
 
 def _serves(worker: Heartbeat, current: Current) -> bool:
     engine = current.serving(worker.mode)
-    return worker.engine == (engine and engine.id) and worker.reloads == current.reloads
+    # A heartbeat from before an engine was adopted would look like one from after its rollback.
+    recent = engine is not None or worker.followed is None or worker.followed >= current.number
+    return recent and worker.engine == (engine and engine.id) and worker.reloads == current.reloads
 
 
 def _follow(

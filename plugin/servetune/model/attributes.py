@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import zlib
 from collections.abc import Iterator
 from types import MethodType
 from typing import Any
@@ -28,6 +29,7 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {
     "_is_hf_initialized",
     "_output_capturing_hooks_installed",
 }
+_MOST_ITEMS, _MOST_BYTES = 4096, 2**22
 _BY_VALUE = (bool, int, float, complex, str, bytes, set, frozenset, MethodType, np.generic)
 
 
@@ -53,6 +55,7 @@ class Attributes:
         self._entries = [(k, v, *entry) for k, v in found.items() for entry in _tensors_in(v)]
         self.held = [*parameters.values(), *(entry[-1] for entry in self._entries)]
         """Its other tensors, with those in its lists and dicts."""
+        self.held += [t for value in found.values() for t in _unregistered_weights(value)]
         self.expected = {k: copied(v) for k, v in found.items() if _is_switch(k, v)} | parameters
         own_code = isinstance(owner, nn.Module) and not (path and from_torch)
         self.state = {
@@ -70,6 +73,15 @@ class Attributes:
         ]
         """What can change with no write to the owner."""
         self._makeup = self._made_of()
+        marks = {k: _mark(v) for k, v in found.items() if k not in self.containers}
+        self._marks = {name: mark for name, mark in marks.items() if mark}
+        self._edited: str | None = None
+
+    def inspect(self) -> None:
+        """Look inside arrays and large containers. One that has grown is taken for a cache."""
+        marks = ((name, before, _mark(self.read(name))) for name, before in self._marks.items())
+        edited = (name for name, a, b in marks if b and a[0] == b[0] and a != b)
+        self._edited = next(edited, None)
 
     def _may_be_evaled_late(self) -> bool:
         """Whether `initialize` left out an eval() that makes no difference to this layer."""
@@ -108,7 +120,11 @@ class Attributes:
                 if name in place:
                     return place[name]
         with contextlib.suppress(Exception):  # a property is the user's code, and may raise
-            return getattr(self.owner, name)
+            if not self._layer:
+                return getattr(self.owner, name)
+            # Not by its `__getattr__`, which may load the attribute that is being set.
+            members = own["_modules"]
+            return members[name] if name in members else object.__getattribute__(self.owner, name)
         return MISSING
 
     def steered(self) -> str | None:
@@ -121,7 +137,7 @@ class Attributes:
             with contextlib.suppress(LookupError):  # a cache may drop it
                 if holder[key] is not tensor and own.get(name) is holder:
                     return name
-        return None
+        return self._edited
 
     def expect(self, name: str, value: object) -> None:
         """From now on, compare this one too."""
@@ -161,6 +177,30 @@ def _tensors_in(value: object) -> list[tuple[object, Tensor]]:
         return []
     items = list(value.items() if isinstance(value, dict) else enumerate(value))
     return [(key, item) for key, item in items if isinstance(item, Tensor)]
+
+
+def _unregistered_weights(value: object) -> list[Tensor]:
+    """Of the layers that a plain list or dict holds."""
+    items = value.values() if isinstance(value, dict) else value
+    layers = list(items) if isinstance(value, dict | list | tuple) else []  # type: ignore[call-overload]
+    return [t for layer in layers if isinstance(layer, nn.Module) for t in layer.parameters()]
+
+
+def _mark(value: object) -> tuple[int, int] | None:
+    """The size and a checksum of an array, or of plain values in lists and dicts."""
+    if isinstance(value, np.ndarray):
+        small = value.nbytes <= _MOST_BYTES and not value.dtype.hasobject
+        return (value.size, zlib.crc32(value.tobytes())) if small else None
+    if type(value) not in (list, dict):
+        return None
+    items: list[Any] = [value]
+    for item in items:
+        if type(item) in (list, tuple, dict):
+            if len(items) + len(item) > _MOST_ITEMS:
+                return None
+            items += list(item.values() if type(item) is dict else item)
+    plain = [item for item in items if isinstance(item, bool | int | float | str)]
+    return (len(items), zlib.crc32(repr(plain).encode())) if plain else None
 
 
 def copied(value: Any) -> Any:

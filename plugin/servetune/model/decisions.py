@@ -12,6 +12,7 @@ from torch import Tensor
 
 from servetune.accuracy.decisions import narrowest
 from servetune.accuracy.rules import Rule
+from servetune.store.manifests import Outputs
 
 _MOST_SCORES = 2**17  # in one output. Among that many decisions some are always close
 
@@ -35,9 +36,8 @@ def to_host(tensor: Tensor) -> Tensor:
 class Decisions:
     """False if no output stands for a decision."""
 
-    def __init__(
-        self, rules: Sequence[Rule], mask: int | None, errors: Mapping[str, float] = {}
-    ) -> None:
+    def __init__(self, outputs: Outputs, errors: Mapping[str, float] = {}) -> None:
+        rules, mask, self._batched = outputs.rules, outputs.mask, outputs.batched
         self._rules = [
             (index, rule)
             for index, rule in enumerate(rules)
@@ -64,6 +64,7 @@ class Decisions:
             if tensor is None:
                 continue
             array = tensor.numpy(force=True)
+            array = array if self._batched and array.ndim else array[None]
             if rule.kind == "exact":
                 if array.dtype.kind != "f" and math.prod(array.shape[1:]) == 1:
                     outcomes.append((rule.name, array.ravel().tolist()))

@@ -55,8 +55,8 @@ class LoadedRoute:
 
     def take(self, route: Route) -> None:
         """Go by what the gate has found. The route must have the same id."""
-        self.route, outputs = route, route.outputs
-        self.decisions = Decisions(outputs.rules, outputs.mask, route.margin_errors)
+        self.route = route
+        self.decisions = Decisions(route.outputs, route.margin_errors)
         self._cutter = route.cut and Cutter(route.cut, route.envelope.layout, route.fillers)
         times, more = _SATURATION_SLACK
         self._saturation = times * np.array(route.saturation) + more if route.saturation else None

@@ -99,6 +99,7 @@ class Watch:
         The slices add up to the whole tensors in turn. With `whole`, all are read now.
         """
         for owner in self._owners.values():
+            owner.inspect()
             with self._lock:  # for one at a time, since a request may be waiting
                 if self._judge(owner) != self._reasons.get(owner):
                     self._told(owner)
@@ -163,7 +164,8 @@ class Watch:
         if same(before, value):
             return None
         own = self._is_running()
-        if own and name not in owner.state and not (self._look[0] or self._contents.lapsed):
+        steady = not (self._look[0] or self._contents.lapsed)
+        if own and steady and name not in owner.state and not _is_like(before, value):
             owner.release(name)  # such as a cache; the builder refuses a module that keeps state
             self._contents.forget((owner, name))
             return None
@@ -210,6 +212,11 @@ class Watch:
         # weight_norm and transformers' capture of hidden states only compute the outputs.
         harmless = ("torch.nn.utils", "transformers.")
         return any(not str(getattr(hook, "__module__", "")).startswith(harmless) for hook in hooks)
+
+
+def _is_like(before: object, value: object) -> bool:
+    """A tensor that is replaced by one of its own shape is state, where a cache would grow."""
+    return isinstance(before, Tensor) and isinstance(value, Tensor) and before.shape == value.shape
 
 
 def _owners_in(module: nn.Module) -> Iterator[Attributes]:

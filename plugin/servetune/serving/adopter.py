@@ -53,7 +53,7 @@ class Adopter:
         self._model, self._target, self._device, self._settings = model, target, device, settings
         self._threads = threads
         self.engine: Engine | None = None
-        self.reloads = 0
+        self.reloads = self.followed = 0
         self.problem: str | None = None
         self._loaded: dict[str, LoadedRoute] = {}
         """By signature. One that no lane has passed yet waits here for its first call."""
@@ -83,6 +83,7 @@ class Adopter:
                     )
                 raise
             self.reloads, self.problem, self._failed = current.reloads, None, (None, 0, 0.0)
+        self.followed = current.number
 
     def _all_live(self, lanes: Sequence[Lane]) -> bool:
         return all(lane.live or lane.id not in self._loaded for lane in lanes)
@@ -117,11 +118,12 @@ class Adopter:
 
     def drop(self, lanes: Sequence[Lane], but: Collection[str] = ()) -> None:
         """Go back to the original, except for the routes with these ids."""
-        old, self.engine = self._loaded, None
+        old = self._loaded
         self._loaded = {key: one for key, one in old.items() if one.route.id in but}
         for lane in lanes:
             if lane.id not in self._loaded:
                 lane.live = None
+        self.engine = None
         _close(set(old.values()) - set(self._loaded.values()))
 
     def maintain(self) -> bool:

@@ -94,13 +94,17 @@ class Interceptor:
         self._speedup, started = 1.0, time.perf_counter()
         result = self._answer(args, kwargs)
         with self._board.faults.border("timing"):
-            self._synchronize()
+            self._synchronized()
         laps.append((self.path, time.perf_counter() - started, self._speedup))
         return result
 
-    def _synchronize(self) -> None:
-        if self._checks_late and not torch.cuda.is_current_stream_capturing():
+    def _synchronized(self) -> bool:
+        """False while the handler captures a CUDA graph, when no value can be read."""
+        if self._checks_late:
+            if torch.cuda.is_current_stream_capturing():
+                return False
             torch.cuda.current_stream(self._device).synchronize()
+        return True
 
     def _answer(self, args: Any, kwargs: dict[str, Any]) -> Any:
         miss = None
@@ -128,9 +132,9 @@ class Interceptor:
         lane, inputs, weight = miss.lane, miss.inputs, miss.weight
         outputs: list[Tensor] = []
         node = flatten(result, outputs)
-        if (decisions := lane.decisions) and decisions.suits(outputs):
+        if (decisions := lane.decisions) and decisions.suits(outputs) and self._synchronized():
             fetched = decisions.fetch(tensors, outputs)
-            self._synchronize()
+            self._synchronized()
             weight *= lane.weigh(decisions.read(fetched))
             if not inputs and lane.has_room and lane.wants(miss.draw, weight):
                 inputs = copies(tensors)  # if the module changed them, no engine will be built

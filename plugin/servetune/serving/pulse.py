@@ -11,7 +11,7 @@ from servetune.store.records import Heartbeat
 from servetune.store.store import ModelStore
 
 _UNCHANGED_EVERY = 10.0
-_URGENT = ("target", "engine", "reloads", "purges", "problem")
+_URGENT = ("target", "engine", "reloads", "followed", "purges", "problem")
 
 
 class Pulse:

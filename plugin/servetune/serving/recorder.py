@@ -15,6 +15,7 @@ from servetune.model.structure import Node, has_words, opaque, output_names, str
 from servetune.policy import Drift, Traffic
 from servetune.serving.lane import PENDING_BYTES, PENDING_CALLS, Capture, Lane
 from servetune.settings import Settings
+from servetune.store.manifests import Outputs
 from servetune.store.pace import Pace
 from servetune.store.samples import Sample, encode_sample, origin_of
 from servetune.store.traffic import TrafficStore
@@ -143,10 +144,14 @@ class Recorder:
         probes = [probe for probe in lane.probes if probe.result == result]
         arrays = [to_numpy(tensor) for tensor in probes[-1].inputs]
         mask = find_mask(lane.signature.names, arrays) if self._batched else None
-        if self._batched and all(tensor.numel() for p in probes for tensor in p.outputs):
+        if lane.decisions is None and all(t.numel() for probe in probes for t in probe.outputs):
             kinds = {k: kind for k, kind in self._settings.gate.outputs.items() if k in names}
-            answers = [answer(probe.inputs, probe.outputs, True, mask) for probe in probes]
-            lane.decisions = lane.decisions or Decisions(infer_rules(names, answers, kinds), mask)
+            answers = [answer(p.inputs, p.outputs, self._batched, mask) for p in probes]
+            rules = infer_rules(names, answers, kinds)
+            outputs = Outputs(
+                structure="", dtypes=(), rules=rules, batched=self._batched, mask=mask
+            )
+            lane.decisions = Decisions(outputs)
 
     def _list(self) -> None:
         """Merge with what the other workers have stored."""

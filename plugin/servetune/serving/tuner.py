@@ -346,6 +346,7 @@ class Tuner:
         )
         if target := self.target:
             beat = beat.but(
+                followed=self.adopter.followed,  # read first, so that it vouches for the rest
                 target=target.id,
                 hardware=target.hardware,
                 engine=self.adopter.engine and self.adopter.engine.id,

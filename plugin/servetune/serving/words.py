@@ -17,6 +17,7 @@ from servetune.traffic.signature import Signature
 
 # Tokenizers and processors give these, also to models that take them in `**kwargs` unread.
 _CONVENTIONAL = {"token_type_ids", "attention_mask", "position_ids", "pixel_mask"}
+_SMALL_FILE = 2**16
 
 
 class Vocabulary:
@@ -42,8 +43,14 @@ class Vocabulary:
         return bool(missing)
 
     def _texts(self) -> Iterator[bytes]:
-        files = {file for kind in ("py", "yaml") for file in self._model_dir.glob(f"*.{kind}")}
+        folder = self._model_dir
+        files = {file for kind in ("*.py", "*/*.py", "*.y*ml") for file in folder.glob(kind)}
+        # A large one is a tokenizer's, which spells every word.
+        files |= {file for file in folder.glob("*.json") if file.stat().st_size < _SMALL_FILE}
         parts = [part for module in self._modules for part in module.modules()]
+        for module in self._modules:
+            named = (*module.named_modules(), *module.named_parameters(), *module.named_buffers())
+            yield " ".join(name for name, _ in named).encode()
         for kind in {base for part in parts for base in type(part).__mro__}:
             if file := getattr(sys.modules.get(kind.__module__), "__file__", None):
                 files.add(Path(file))

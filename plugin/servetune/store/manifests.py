@@ -193,9 +193,10 @@ class Current(Data):
         else:
             after, successor = after._without(ban, ban.engine)
             after, published = after._without(ban, published)
-        if pin == ban.engine:  # never back to an engine that the operator pinned away from
+        if pin == ban.engine and successor and ban.kind != "rollback":
+            pin = successor
+        elif pin == ban.engine:  # never back to an engine that the operator pinned away from
             pin = None if published in (None, successor) else successor or ORIGINAL
-            pin = successor if published is None and ban.kind != "rollback" else pin
         earlier = [b for b in after.bans if b.engine != ban.engine]
         for same in (b for b in after.bans if b.engine == ban.engine and b.kind != "rollback"):
             ban = ban.but(faulty=same.faulty | ban.faulty, artifacts=same.artifacts + ban.artifacts)

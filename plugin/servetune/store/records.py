@@ -161,6 +161,8 @@ class Heartbeat(Presence):
     engine: str | None = None
     reloads: int = 0
     purges: int = 0
+    followed: int | None = None
+    """The number of the latest `current` that it has acted on."""
     problem: str | None = None
     """Why this worker is not tuned, if waiting will not help."""
     why: str = "Starting."

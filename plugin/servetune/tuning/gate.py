@@ -77,7 +77,7 @@ class Exam:
         return max((tally.worst for tally in self.evidence.distances()), default=0.0)
 
     def close_share(self) -> float:
-        error = max(self.evidence.margin_errors().values(), default=0.0)
+        error = max(self.evidence.errors.values(), default=0.0)
         return sum(margin < error for margin in self.margins) / max(1, len(self.margins))
 
 
@@ -86,7 +86,7 @@ class Gate:
         self._study, self.settings = study, settings
         self._metric = load_metric(settings)
         self._corners: dict[Sizes, list[tuple[Sequence[Tensor], Answer]]] = {}
-        self._decisions = Decisions(study.outputs.rules, study.outputs.mask)
+        self._decisions = Decisions(study.outputs)
 
     def examine(
         self, route: LoadedRoute, exam: Exam, enough: int = _MOST_ROWS, as_served: bool = False
@@ -118,8 +118,8 @@ class Gate:
             figures=verdict.figures,
             rows=exam.evidence.rows,
             saturation=tuple(exam.saturation),
-            margin_errors=exam.evidence.margin_errors(),
-            distance=exam.distance(),
+            margin_errors=dict(exam.evidence.errors),
+            distance=exam.distance() if exam.evidence.rows else 1.0,
             close_share=exam.close_share() if exam.margins else route.close_share,
         )
 
@@ -204,7 +204,7 @@ class Gate:
     def _recall_neighbours(self, route: LoadedRoute, exam: Exam) -> None:
         """No embedding is stored with an exam, so those of its earlier rows are made again."""
         wanted = any(rule.kind == "embedding" for rule in self._study.outputs.rules)
-        if not wanted or not exam.judged or exam.worst:
+        if not wanted or not exam.evidence.rows or exam.worst:
             return
         earlier, left = Evidence(), set(exam.judged)
         exam.evidence.share_pools(earlier)

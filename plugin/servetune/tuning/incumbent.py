@@ -78,27 +78,30 @@ class Incumbent:
             return
         elif lack := self._lack(loaded):
             self.unfit = f"it was built {lack}."
-        elif verdict.outcome == "pass":
-            self.route = self._gate.certified(route, exam, verdict)
+        elif verdict.outcome == "pass" or self._may_wait(exam):
+            gated = RULES if verdict.outcome == "pass" else route.gated
+            self.route = self._gate.certified(route, exam, verdict).but(gated=gated)
             self._journal.certify(self.route)
             loaded.take(self.route)
             return
-        elif exam.evidence.rows < DECISIVE_ROWS and proves_outcomes(
-            exam.evidence, self._gate.settings
-        ):
-            loaded.take(route.but(distance=exam.distance()))
-            return  # it has passed these limits before, on more rows
         else:
             self.unfit = f"under this release's rules, {verdict.reason}."
         loaded.close()
         self.loaded = None
 
+    def _may_wait(self, exam: Exam) -> bool:
+        """For more rows: it has passed the limits on means before, and no outcome is in doubt."""
+        early = exam.evidence.rows < DECISIVE_ROWS and self._study.has_room(2)
+        return early and proves_outcomes(exam.evidence, self._gate.settings)
+
     def _brought_up_to_date(self, route: Route) -> Route:
-        apart = _is_dynamic(route) and self._study.has_single_rows()
+        apart = _is_dynamic(route) and self._study.runs_row_by_row
         return within_proof(route, self._study).but(row_by_row=apart)
 
     def _lack(self, loaded: LoadedRoute) -> str | None:
         route = loaded.route
+        if route.cut and not route.fillers:
+            return "to cut padding, which no sample has"
         if _is_dynamic(route):
             return None if route.row_by_row else "with one scale for all the rows of a batch"
         if route.precision in ("int8", "fp8") and not loaded.measures_saturation:

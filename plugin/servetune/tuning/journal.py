@@ -190,7 +190,7 @@ class Journal:
         """Write down what the gate has found anew of a route that is published."""
         self._require_office()
         self.store.change(lambda current: current.certifying(route))
-        self.store.note(f"This release's gate is passed: {route.label} for {route.signature}.")
+        self.store.note(f"Gated again: {route.label} for {route.signature}.")
 
     def conclude(self, signature: str, attempt: Attempt) -> None:
         log.info("%s: %s", attempt.outcome, attempt.reason)

@@ -26,6 +26,7 @@ from servetune.tuning.calibration.holdout import hash_rows
 # The rules are inferred from the first answers, up to this many or this size.
 _RULE_BATCHES = 256
 _RULE_BYTES = 64 * 2**20
+_MIN_NEIGHBOURS = 0.9  # unless it is set: a refusal here ends a script, with no other candidate
 _CLASSIFIER = re.compile(r"(^|\.)(classifier|fc|heads?|logits|score)(\.\w+)?\.(weight|bias)$")
 
 
@@ -53,6 +54,8 @@ def gate_engine(
 
     If calibration saw every row, those rows can refuse the engine but cannot pass it.
     """
+    if "min_neighbours" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"min_neighbours": _MIN_NEIGHBOURS})
     with _running(f"{model} cannot be loaded by ONNX Runtime on the CPU, as the gate needs"):
         original = open_runner(ONNXRUNTIME, model, threads=threads)
     with contextlib.closing(original):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from servetune.backends import ENGINE_FILE, TENSORRT
 from servetune.backends.runner import Declined
-from servetune.backends.tensorrt.engine import plan_paths, weights_path
+from servetune.backends.tensorrt.engine import weights_path
 from servetune.errors import Conflict, Damaged, ServeTuneError, StoreError, one_line
 from servetune.model.memory import names_lack_of_memory
 from servetune.policy import MOST_FAILURES, NEW_RULES
@@ -22,7 +22,7 @@ from servetune.traffic.drift import OUTSIDE_PROFILES, OUTSIDE_RANGE, Window
 from servetune.traffic.padding import Padding
 from servetune.tuning.buckets import MOST_PLANS, Buckets
 from servetune.tuning.contest import Contest
-from servetune.tuning.gate import Exam
+from servetune.tuning.gate import QUICK_ROWS, Exam
 from servetune.tuning.journal import Journal
 from servetune.tuning.reach import Reach
 from servetune.tuning.recipes import Recipe
@@ -130,7 +130,6 @@ class Pipeline:
         if outdated:
             reason = "It will be gated again when there are twice as many rows."
         return self._earlier.but(
-            time=time.time(),
             outcome="kept",
             reason=reason,
             scarce=self._scarce() if outdated else None,
@@ -204,7 +203,8 @@ class Pipeline:
         engine, memory = folder / ENGINE_FILE[TENSORRT], self._settings.engine_memory
         weights = weights_path(engine)
         shared = weights.stat().st_size if weights.exists() else 0
-        each = (route.artifact.size - shared) // len(plan_paths(engine))
+        plans = len(route.padding.buckets if route.padding else route.envelope.boxes)
+        each = (route.artifact.size - shared) // plans
         self._journal.stage("choosing fixed shapes")
         try:
             with contextlib.closing(self._contest.load(route, folder)) as loaded:
@@ -238,7 +238,8 @@ class Pipeline:
             for variant in milder:
                 report, fast = self._try(variant, spent)
                 spent = self._refused_on.get(variant.label, spent)
-                if report.verdict == "pass" or not fast or time.monotonic() >= deadline:
+                waits = report.verdict == "undecided" and report.rows < QUICK_ROWS // 2
+                if report.verdict == "pass" or waits or not fast or time.monotonic() >= deadline:
                     break
 
     def _traffic(self) -> Window:

@@ -32,6 +32,7 @@ GRAPH_FILE = "model.onnx"
 _FLOAT_TOLERANCE = 0.05  # spreads; TF32 and autocast in the original stay well below
 _BISECTIONS = 10
 _NUDGES = 256
+_SHORT = "memory ran out in a trial of the usual shapes."
 
 log = logging.getLogger("servetune")
 
@@ -45,6 +46,7 @@ class Reach:
         self._study, self._threads = study, threads
         self._runner: Runner | None = None
         self._guards: tuple[tuple[float, float], ...] = ()
+        self._out_of_memory = False
         mix = study.mix()
         mask = study.outputs.mask
         asked = find_layout(
@@ -104,7 +106,7 @@ class Reach:
             ones = {axis for axis, size in zip(layout.axes, usual, strict=True) if size == 1}
             example = self.example(tuple(max(2, size) for size in usual))
             try:
-                if self.answer(example, needed=True) is None:
+                if self._needed_answer(example) is None:
                     raise Specialized(ones)
                 self._exported = export(self._study.original, layout, example, self.graph)
                 surgery.prepare(self.graph, _value_infos(layout, example))
@@ -148,21 +150,24 @@ class Reach:
         sources = [call.inputs for call in self._study.calls[turn * 8 :][:8] or self._study.calls]
         return resized(sources, self.layout, sizes, self._study.outputs.mask, self._guards)
 
-    def answer(self, inputs: Sequence[Tensor], needed: bool = False) -> list[Tensor] | None:
-        """The outputs of the original, or None if it rejects the call or has no room for it.
-
-        Without a `needed` answer the module would count as untunable, so then a lack of memory,
-        which passes, raises TooLittleMemory.
-        """
+    def answer(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        """The outputs of the original, or None if it rejects the call or has no room for it."""
         try:
             return self._study.original(inputs)
         except Exception as error:  # noqa: BLE001 - a module may reject a shape in any way
-            _raise_if_short(error, needed)
+            self._out_of_memory = is_out_of_memory(error)
             return None
+
+    def _needed_answer(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        """One without which the module would count as untunable. A lack of memory passes."""
+        outputs = self.answer(inputs)
+        if outputs is None and self._out_of_memory:
+            raise TooLittleMemory(_SHORT)
+        return outputs
 
     def _works(self, sizes: Sizes, needed: bool = False) -> bool:
         inputs, outputs = self.example(sizes), self._study.outputs
-        expected = self.answer(inputs, needed)
+        expected = self._needed_answer(inputs) if needed else self.answer(inputs)
         if expected is None or self._runner is None:
             return expected is not None
         try:
@@ -239,7 +244,7 @@ class Reach:
         axes = self.layout.axes
         trials = []
         for sizes in (self._typical, *(self._changed(index) for index in range(len(axes)))):
-            if outputs := self.answer(self.example(sizes), needed=True):
+            if outputs := self._needed_answer(self.example(sizes)):
                 trials.append((sizes, [tensor.shape for tensor in outputs]))
         histories = {tuple(sizes[i] for sizes, _ in trials): axis for i, axis in enumerate(axes)}
 
@@ -271,7 +276,7 @@ class Reach:
 
 def _raise_if_short(error: Exception, needed: bool) -> None:
     if needed and is_out_of_memory(error):
-        raise TooLittleMemory("memory ran out in a trial of the usual shapes.") from error
+        raise TooLittleMemory(_SHORT) from error
 
 
 def _nudged(size: int, goal: int, allowed: Callable[[int], bool]) -> int:

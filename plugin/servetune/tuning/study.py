@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -28,6 +29,7 @@ from servetune.traffic.layout import Shapes, shape_class
 from servetune.traffic.reservoir import Entry, least_chance
 from servetune.traffic.rows import find_mask, is_batched, is_held_out, row_hashes
 from servetune.tuning.original import RANDOM, Original, reproduces
+from servetune.tuning.resize import tiled
 
 CALIBRATION_ROWS = 256
 
@@ -245,10 +247,27 @@ class Study:
     def additive_masks(self) -> set[int]:
         return self._ceilings.masks
 
-    def has_single_rows(self) -> bool:
-        """Whether calls have rows that can be run apart, and nearly all have just one."""
-        several = sum(len(call.hashes) > 1 for call in self.calls)
-        return self.outputs.batched and several <= _BATCHED * len(self.calls)
+    @functools.cached_property
+    def runs_row_by_row(self) -> bool:
+        """Whether nearly all calls have one row, and a batch's answer is that of its rows apart."""
+        singles = [call for call in self.calls if len(call.hashes) == 1]
+        if not self.outputs.batched or len(singles) < max(2, (1 - _BATCHED) * len(self.calls)):
+            return False
+        rows = [tiled(call.inputs, singles[0].shapes) for call in singles[:3]]
+        try:
+            apart = [torch.cat(parts) for parts in zip(*map(self.original, rows), strict=True)]
+            batch = [torch.cat(t) if t[0].ndim else t[0] for t in zip(*rows, strict=True)]
+            return reproduces(self.original(batch), apart)
+        except (RuntimeError, IndexError, ValueError):
+            return False
+
+    def has_room(self, times: float) -> bool:
+        """Whether the sample may grow to this many times its size."""
+        settings, entries = self._settings, [call.entry for call in self.calls]
+        rows, size = (
+            times * sum(part) for part in zip(*((e.rows, e.size) for e in entries), strict=True)
+        )
+        return bool(rows <= settings.max_samples and size <= settings.max_sample_bytes)
 
     def refresh(self) -> None:
         """Take in what has been recorded since, up to twice the usual number of rows."""

@@ -70,7 +70,8 @@ def within_proof(route: Route, study: Study) -> Route:
         for call in _cut_witnesses(study, cutter, envelope):
             for index, piece in cutter.removed(call.inputs):
                 found[index].update((piece.min().item(), piece.max().item()))
-        return route.but(fillers=tuple(v.pop() if len(v) == 1 else None for v in found))
+        fillers = tuple(min(values) if len(values) == 1 else None for values in found)
+        return route.but(fillers=fillers if any(found) else ())
     if route.padding and mask is not None and set(route.padding.axes) - {BATCH}:
         masks = (to_numpy(call.inputs[mask]) for call in _witnesses(study, envelope))
         return route.but(trailing_padding=all(map(has_trailing_padding, masks)))

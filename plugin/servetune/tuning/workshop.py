@@ -208,8 +208,7 @@ class Workshop:
             exact = [Box(sizes, sizes, sizes) for sizes in padding.buckets]
             envelope = envelope.but(boxes=(*exact, envelope.boxes[-1]))
         # One scale for a whole tensor is the quickest, and right for a call of one row.
-        apart = recipe.dynamic and not recipe.blocks and self._study.has_single_rows()
-        apart = apart and all(dims[:1] == (BATCH,) for dims in self.reach.export.outputs)
+        apart = recipe.dynamic and not recipe.blocks and self._study.runs_row_by_row
         route = Route(
             signature=self._study.signature,
             label=label,

@@ -58,7 +58,7 @@ class TensorRTRunner:
         self._device = torch.device("cuda", self._index)
         self._limits, self._padding, self._memory = limits, padding, memory
         self._lock = threading.Lock()
-        self._closed = False
+        self._closed = self._never_capturable = False
         self._graphs: dict[Shapes, Graph] = {}
         self._seats: dict[Shapes, Seat] = {}
         self._profile_of: dict[Shapes, int | None] = {}
@@ -205,6 +205,7 @@ class TensorRTRunner:
             )
         if graph.failure:
             self._stop_capturing(graph.failure)
+            self._never_capturable |= "memory" not in graph.failure.lower()
         self._graphs[shapes] = graph
 
     def memory_for(self, shapes: Shapes) -> int:
@@ -213,7 +214,7 @@ class TensorRTRunner:
     def save_cache(self, folder: Path) -> None:
         for engine in self._engines:
             engine.save_kernels(folder)
-        if not self._capturable:
+        if self._never_capturable:
             (folder / self._no_graphs).write_text("A capture of this engine failed.\n")
 
     def close(self) -> None:
