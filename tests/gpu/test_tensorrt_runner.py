@@ -16,6 +16,7 @@ from servetune import BuildOptions, Profile
 from servetune.backends import TENSORRT, open_runner
 from servetune.backends.tensorrt import graph
 from servetune.backends.tensorrt.build import build_plan
+from servetune.backends.tensorrt.library import is_rtx
 from servetune.traffic.layout import Layout
 from servetune.traffic.padding import Padding
 
@@ -61,6 +62,8 @@ def test_a_float64_input_is_converted_when_there_is_no_graph(tmp_path):
 
 
 def test_an_engine_built_without_tf32_is_as_exact_as_float32(plan):
+    if is_rtx():
+        pytest.skip("TensorRT-RTX 1.4 accepts the flag, and uses TF32 all the same")
     runner = open_runner(TENSORRT, plan)
     answers_rightly(runner, tolerance=5e-5)  # With TF32 the largest error is about 1e-3.
     runner.close()

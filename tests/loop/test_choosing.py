@@ -1,5 +1,6 @@
 """Which of the candidates that pass serves, and what a withdrawal or a new gate does to it."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -142,7 +143,12 @@ def as_released(worker):
         engines = (e.but(routes=tuple(r.but(**blank) for r in e.routes)) for e in current.engines)
         return current.but(engines=tuple(engines))
 
+    def with_old_exports(ledger):
+        old = {k: a.but(export=a.export.but(exact=False)) for k, a in ledger.attempts.items()}
+        return ledger.but(attempts=old)
+
     worker.store.change(outdated)
+    worker.store.record(with_old_exports)
     worker.step()
 
 
@@ -180,6 +186,16 @@ def test_an_old_engine_with_no_guard_inside_serves_until_it_is_replaced(rig, mon
     status = worker.build()
     assert status["engine"]["id"] != old and not any(e["banned"] for e in status["engines"])
     assert worker.check(((torch.zeros(1, 32, 16),), {})) == "original"
+
+
+def test_an_old_engine_that_lacks_a_tiny_constant_is_replaced(rig, monkeypatch):
+    worker = rig("Epsilon")
+    with monkeypatch.context() as patch:
+        patch.setattr("servetune.tuning.export.exact_patterns", contextlib.nullcontext)
+        worker.tune()
+    as_released(worker)
+    worker.build()
+    assert worker.check(((torch.full((1, 64), 1e-12),), {})) != "original"
 
 
 def unguarded_trial(trial):

@@ -134,6 +134,12 @@ def test_blocks_are_more_exact_than_one_scale(rig, monkeypatch):
     assert differing(worker, [worker.make_call(rate=1) for _ in range(50)], top) == 0
 
 
+def test_a_tiny_constant_is_not_optimized_away(rig):
+    worker = rig("Epsilon")
+    worker.tune()
+    assert worker.check(((torch.full((1, 64), 1e-12),), {})) != "original"
+
+
 def test_only_padding_like_the_proofs_is_cut(rig):
     worker = rig("LastToken")
     assert worker.tune(pad_to=64)["engine"]["label"] == "fp32+cut"

@@ -56,6 +56,11 @@ class Smooth(nn.Module):
         return (torch.randn(batch, 64, generator=draw),), {}
 
 
+class Epsilon(Smooth):
+    def forward(self, x):
+        return super().forward((x.abs() + 1e-9).log())
+
+
 class Squeezed(Smooth):
     def forward(self, x):
         return {"logits": super().forward(x)["logits"][0]}

@@ -58,6 +58,8 @@ class Export(Data):
     envelope: Envelope
     bounds: dict[str, tuple[int, int]]
     outputs: tuple[Dims, ...]
+    exact: bool = False
+    """False of an earlier release's, which may lack a tiny constant."""
 
 
 class Pending(Data):

@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._sympy.printers import PythonPrinter
 
+from servetune.backends.rewriting import exact_patterns
 from servetune.errors import Untunable, one_line
 from servetune.model import structure
 from servetune.model.memory import TooLittleMemory, is_out_of_memory
@@ -68,7 +69,8 @@ def export(original: Original, layout: Layout, example: Sequence[Tensor], path: 
     exporter = _export_script if scripted else _export_program
     try:
         # The fused attention kernels would add conditions of their own, on alignment.
-        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
+        attention = sdpa_kernel(SDPBackend.MATH)
+        with torch.no_grad(), attention, exact_patterns(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return exporter(_Flat(original), inputs, layout, outputs, path)
     except (Specialized, Untunable, OSError):

@@ -5,10 +5,14 @@ from __future__ import annotations
 import logging
 import time
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from servetune.accuracy.verdict import DECISIVE_ROWS, RULES, proves_outcomes
 from servetune.backends import ONNXRUNTIME
+from servetune.backends.rewriting import NEGLIGIBLE
 from servetune.errors import Conflict, Damaged, StoreError, one_line
 from servetune.model.memory import TooLittleMemory, is_out_of_memory
 from servetune.model.route import LoadedRoute
@@ -100,6 +104,8 @@ class Incumbent:
 
     def _lack(self, loaded: LoadedRoute) -> str | None:
         route = loaded.route
+        if _adds_tiny_constant(self._study):
+            return "from an export that left out a tiny constant"
         if route.cut and not route.fillers:
             return "to cut padding, which no sample has"
         if _is_dynamic(route):
@@ -127,6 +133,26 @@ class Incumbent:
                 faulty={route.signature.id: route.id},
             )
             self._journal.store.ban(ban)
+
+
+def _adds_tiny_constant(study: Study) -> bool:
+    """Exports from the time of the first rules dropped it, but for TorchScript's."""
+    found = []
+
+    class Sums(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if func.overloadpacket.__name__.rstrip("_") in ("add", "sub"):
+                scalars = (a for a in args[:2] if not isinstance(a, torch.Tensor) or not a.ndim)
+                found.extend(scalar for scalar in scalars if 0 < abs(scalar) <= NEGLIGIBLE)
+            return func(*args, **(kwargs or {}))
+
+    if not isinstance(study.original.module, torch.jit.ScriptModule):
+        inputs = next(call.inputs for call in study.calls if study.reference(call))
+        with Sums():
+            study.original(inputs)
+    return bool(found)
 
 
 def _is_dynamic(route: Route) -> bool:

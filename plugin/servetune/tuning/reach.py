@@ -57,7 +57,7 @@ class Reach:
         )
         self._mix = mix
         folder = work / "export"
-        if earlier and earlier.asked == asked and self._reuse(earlier, store):
+        if earlier and earlier.exact and earlier.asked == asked and self._reuse(earlier, store):
             artifact = earlier.artifact
         else:
             self._export(asked, folder)
@@ -70,6 +70,7 @@ class Reach:
             envelope=self._envelope().but(limits=self._guards),
             bounds=self._exported.bounds,
             outputs=self._output_dims(),
+            exact=True,
         )
         self._runner = None
 

@@ -10,6 +10,7 @@ from onnxscript.optimizer import optimize
 from onnxscript.rewriter.ort_fusions import sdpa, sdpa_via_mha, shape_optimization
 
 from servetune.backends import graph
+from servetune.backends.rewriting import exact_patterns
 from servetune.errors import ServeTuneError
 
 
@@ -21,11 +22,12 @@ def fuse_attention(source: Path, target: Path) -> None:
     """
     model = onnx_ir.from_proto(graph.load_model(source))
     ShapeInferencePass()(model)
-    optimize(model)
-    shape_optimization.rules.apply_to_model(model)
-    optimize(model)
-    if not sdpa.fuse_sdpa(model, apply_shape_inference=True):
-        raise ServeTuneError("its attention has no form that can be fused")
-    sdpa_via_mha.replace_sdpa_by_mha(model)
-    optimize(model)
+    with exact_patterns():
+        optimize(model)
+        shape_optimization.rules.apply_to_model(model)
+        optimize(model)
+        if not sdpa.fuse_sdpa(model, apply_shape_inference=True):
+            raise ServeTuneError("its attention has no form that can be fused")
+        sdpa_via_mha.replace_sdpa_by_mha(model)
+        optimize(model)
     graph.save_model(onnx_ir.to_proto(model), target)
