@@ -137,7 +137,7 @@ class Incumbent:
 
 def _adds_tiny_constant(study: Study) -> bool:
     """Exports from the time of the first rules dropped it, but for TorchScript's."""
-    found = []
+    found: list[object] = []
 
     class Sums(TorchDispatchMode):
         def __torch_dispatch__(

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from servetune.backends import ONNXRUNTIME, TENSORRT, graph
 from servetune.backends.graph import Feed
+from servetune.backends.joining import join_products
 from servetune.backends.onnxruntime.convert import saturates
 from servetune.backends.onnxruntime.simplify import simplify
-from servetune.backends.tensorrt.joining import join_products
 from servetune.backends.tensorrt.library import is_rtx
 from servetune.data import Data, digest
 from servetune.errors import ServeTuneError
@@ -152,10 +152,8 @@ class Workshop:
     def _float_graph(self) -> Path:
         source = self.reach.graph
         if self.backend == ONNXRUNTIME and simplify(source, path := self._work / "simple.onnx"):
-            return path
-        if self.backend == TENSORRT and join_products(source, path := self._work / "joined.onnx"):
-            return path
-        return source
+            source = path
+        return path if join_products(source, path := self._work / "joined.onnx") else source
 
     def ranges(self, recipe: Recipe) -> dict[str, tuple[float, float]]:
         """By default INT8 clips rare values. FP8 and level channels have room for them."""

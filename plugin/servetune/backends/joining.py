@@ -1,7 +1,7 @@
 """One product in place of several with the same input, as attention's three are.
 
 TensorRT joins them itself, but only with constant weights, and even then it adds each one's bias
-and parts each one into heads by a kernel of its own.
+and parts each one into heads by a kernel of its own. ONNX Runtime does not join them.
 """
 
 from __future__ import annotations
