@@ -49,6 +49,8 @@ class Bench(Worker):
         self.record()
         self.contenders[OURS] = self.tuned
         plain = self.workload.load().to(self.device)
+        if self.workload.task == "text_embeddings":
+            plain.pooler = None  # as in the handler
         found = self.contenders
         found["eager"] = peers.eager(plain)
         found["torch.compile"] = peers.compiled(plain, self.on_gpu)

@@ -108,8 +108,10 @@ def test_a_lossless_candidate_needs_few_rows_and_may_be_off_on_none():
 @given(st.integers(0, 10**6), st.integers(2, 30))
 def test_a_decision_changes_only_where_its_margin_is_within_the_error(seed, width):
     rule = Rule(name="logits", kind="scores", also_labels=True)
-    original = noise(1, width, seed=seed)
-    candidate = original + 0.3 * noise(1, width, seed=seed + 1)
+    original = noise(1 + seed % 2, width, seed=seed)
+    candidate = original + 0.3 * noise(*original.shape, seed=seed + 1)
+    own = zip(decided(rule, original, original), narrowest(rule, original), strict=True)
+    assert all(set(found.outcomes) == set(quick[2]) for found, quick in own)
     pairs = zip(decided(rule, original, candidate), narrowest(rule, candidate), strict=True)
     for found, (reading, margin, _) in pairs:
         assert found.reading == reading

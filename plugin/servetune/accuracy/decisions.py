@@ -21,6 +21,7 @@ TOSS_UP = 0.1
 """A margin below this is a probability of 47.5% to 52.5%."""
 
 _LABELS = " as labels"
+_MOST_ON = 64  # labels of one call that are counted
 _WIDEST = 30.0  # past this margin, a change decides nothing
 _LEAST_PROBABILITY = 1e-12
 _LEAST_SIGMOID = 1e-5  # FP32 cannot tell apart values much nearer to 1
@@ -99,15 +100,37 @@ def _lead(logits: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return np.clip(logits[lines, classes] - others.max(axis=1), -_WIDEST, _WIDEST)
 
 
-def narrowest(rule: Rule, scores: np.ndarray) -> Iterator[tuple[str, float, list[int]]]:
-    """For each reading of a matrix of scores: its name, the least margin, and the outcomes."""
-    width = scores.shape[1]
+def narrowest(rule: Rule, scores: np.ndarray) -> list[tuple[str, float, list[int]]]:
+    """For each reading of a matrix of scores: its name, the least margin, and the outcomes.
+
+    Every call pays for this.
+    """
+    lines, width = scores.shape
+    if lines == 1 and width <= FEW and not (rule.probabilities or rule.sigmoids):
+        return _narrowest_of_few(rule, scores.tolist()[0])
+    found = []
     if rule.picks_class and width > 1:
-        best = class_logits(rule, np.partition(scores, -2)[:, -2:])
-        yield rule.name, float((best[:, 1] - best[:, 0]).min()), scores.argmax(axis=1).tolist()
+        top, others, index = scores.argmax(axis=1), scores.copy(), np.arange(lines)
+        others[index, top] = -np.inf
+        lead = class_logits(rule, scores[index, top]) - class_logits(rule, others.max(axis=1))
+        found.append((rule.name, float(lead.min()), top.tolist()))
     if rule.picks_labels:
         logits = label_logits(rule, scores)
         on = logits > 0
-        outcomes = np.arange(0, 2 * width, 2) + on
-        counted = outcomes.ravel() if width <= FEW else outcomes[on]
-        yield label_reading(rule), float(np.abs(logits).min()), counted.tolist()
+        outcomes = 2 * np.flatnonzero(on.any(axis=0))[:_MOST_ON] + 1
+        if width <= FEW:
+            outcomes = np.concatenate([outcomes, 2 * np.flatnonzero(~on.all(axis=0))])
+        found.append((label_reading(rule), float(np.abs(logits).min()), outcomes.tolist()))
+    return found
+
+
+def _narrowest_of_few(rule: Rule, logits: list[float]) -> list[tuple[str, float, list[int]]]:
+    """On one short line, Python is several times as fast as NumPy."""
+    found = []
+    if rule.picks_class and len(logits) > 1:
+        second, first = sorted(logits)[-2:]
+        found.append((rule.name, first - second, [logits.index(first)]))
+    if rule.picks_labels:
+        outcomes = [2 * label + (logit > 0) for label, logit in enumerate(logits)]
+        found.append((label_reading(rule), min(map(abs, logits)), outcomes))
+    return found

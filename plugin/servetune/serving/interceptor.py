@@ -30,6 +30,7 @@ ENGINE_ERROR = "engine error"
 NO_ENGINE = "no engine"
 MAX_SIGNATURES = 32
 
+_MOST_FAVOURED = 20  # an odd call is at most this much more likely to get a shadow check
 _MISS_WEIGHT = 16  # a call that was turned away is this much more likely to be recorded
 
 
@@ -268,9 +269,10 @@ class Interceptor:
             weight = lane.weigh(seen)
         if weight > 1 and (sample or (lane.has_room and lane.wants(draw, weight))):
             sample = (sample or capture(copies(inputs), [], None, draw))._replace(weight=weight)
-        oddness = lane.oddness(shapes, seen, weight)
-        if shadow_share <= shadow_draw < shadow_share * oddness:
-            shadow = capture(copies(inputs), copies(outputs))._replace(weight=oddness)
+        if shadow_share <= shadow_draw < shadow_share * _MOST_FAVOURED:
+            oddness = lane.oddness(shapes, seen, weight)
+            if shadow_draw < shadow_share * oddness:
+                shadow = capture(copies(inputs), copies(outputs))._replace(weight=oddness)
         if sample:
             lane.keep(sample)
         if shadow:

@@ -70,6 +70,8 @@ class Pipeline:
         self._first_padding: Padding | None = None
         self._first_gated = self._best_plain = 0.0
         self._tried: dict[str, Recipe] = {}
+        self._spent: dict[str, Collection[int]] = {}
+        """By label, the rows that its gate left out."""
         self._refused_on: dict[str, set[int]] = {}
         """By label, the rows on which a candidate was refused."""
 
@@ -100,7 +102,7 @@ class Pipeline:
         self._search(list(missed.values()))
         best = contest.favourite()
         if best and (fused := self._workshop.fused(self._tried[best.label])):
-            self._try(fused)
+            self._try(fused, self._spent.get(self._tried[best.label].label, ()))
         contest.dismiss_incumbent()
 
         outcome, reason = contest.result()
@@ -189,7 +191,7 @@ class Pipeline:
         if workshop.cut:
             route = route.but(label=f"{label}+cut", cut=workshop.cut)
         route, exam = within_proof(route, self._study), Exam(judged=set(spent))
-        self._tried[route.label] = recipe
+        self._tried[route.label], self._spent[recipe.label] = recipe, spent
         waiting, started = len(contest.pending), time.time()
         report, fast = contest.enter(route, folder, workshop.reach, exam)
         if report.verdict == "refuse":
