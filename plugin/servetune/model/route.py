@@ -102,7 +102,7 @@ class LoadedRoute:
         """What attention makes of a row with no real position depends on its kernel."""
         if self.route.trailing_padding:
             return has_trailing_padding(mask)
-        return bool(mask.any() if len(mask) == 1 else mask.any(axis=1).all())
+        return bool((len(mask) == 1 and mask.item(0)) or mask.any(axis=1).all())
 
     def _row_by_row(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
         calls = ([t[row : row + 1] if t.ndim else t for t in inputs] for row in range(rows))

@@ -38,6 +38,8 @@ def find_mask(names: Sequence[str], arrays: Sequence[np.ndarray]) -> int | None:
 
 def has_trailing_padding(mask: np.ndarray) -> bool:
     """Whether every row starts with a real position, and has none after its padding."""
+    if mask.size and np.count_nonzero(mask) == mask.size:
+        return True
     return bool(mask.size and mask[:, 0].all() and (mask[:, 1:] <= mask[:, :-1]).all())
 
 
