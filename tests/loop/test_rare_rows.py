@@ -21,9 +21,9 @@ def top(logits):
 def test_an_engine_that_loses_a_rare_class_does_not_serve(rig, monkeypatch):
     only(monkeypatch, "int8-dynamic")
     worker = rig("Fraud", precisions=["int8"], search_time=0)
-    worker.send(1500)
+    worker.send(1500, rate=0.012, large=0.4)
     found = candidates(worker.build())["int8-dynamic"]
-    assert differing(worker, [worker.make_call(rate=1) for _ in range(50)], top) == 0
+    assert differing(worker, [worker.make_call(rate=1, large=0.4) for _ in range(50)], top) == 0
     assert found["verdict"] == "refuse" and "class 1 of logits" in found["reason"]
 
 

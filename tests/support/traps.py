@@ -18,10 +18,11 @@ class Fraud(nn.Module):
         return {"logits": self.classifier(x)}
 
     @staticmethod
-    def call(draw, rate=0.008, batch=1):
+    def call(draw, rate=0.008, batch=1, large=1.0):
         fraud = torch.rand(batch, 1, generator=draw) < rate
         x = (torch.rand(batch, 16, generator=draw) < torch.where(fraud, 0.9, 0.02)).float()
-        x[:, :1] = (1 + torch.rand(batch, 1, generator=draw)) * torch.where(fraud, 1500, 20)
+        size = torch.rand(batch, 1, generator=draw)
+        x[:, :1] = (1 + size) * torch.where(fraud & (size < large), 1500, 20)
         return (x,), {}
 
 
