@@ -132,9 +132,8 @@ def _most_by_margin(record: Record, whole: Record, z: float) -> float:
         could_be = _UNSEEN_OUTCOME * max(could_be, whole.error)
     if margin <= 0:
         return math.inf
-    if could_be * (_UNSEEN_OUTCOME if 0 < record.rows < _FEWEST_ROWS else 1) < min(
-        TOSS_UP, margin / 2
-    ):
+    caution = _UNSEEN_OUTCOME if 0 < record.rows < _FEWEST_ROWS else 1
+    if caution * could_be < min(TOSS_UP, margin / 2):  # only toss-ups could change
         return 0.0
     mean, noise = _mean(record.rows + 1, record.harm + could_be, record.squares + could_be**2)
     return (mean + z * noise) / margin

@@ -263,11 +263,9 @@ class Study:
 
     def has_room(self, times: float) -> bool:
         """Whether the sample may grow to this many times its size."""
-        settings, entries = self._settings, [call.entry for call in self.calls]
-        rows, size = (
-            times * sum(part) for part in zip(*((e.rows, e.size) for e in entries), strict=True)
-        )
-        return bool(rows <= settings.max_samples and size <= settings.max_sample_bytes)
+        rows = times * sum(call.entry.rows for call in self.calls)
+        size = times * sum(call.entry.size for call in self.calls)
+        return rows <= self._settings.max_samples and size <= self._settings.max_sample_bytes
 
     def refresh(self) -> None:
         """Take in what has been recorded since, up to twice the usual number of rows."""
