@@ -154,7 +154,7 @@ def _step(traffic: Traffic, snapshot: Snapshot, settings: Settings) -> tuple[str
         cause, since = traffic.drift
         return when(cause, task.but(since=since), backed_off, f"Drift: {cause}.")
     if attempt.pending and _worth_judging(traffic, attempt, snapshot.now):
-        return FRESH_ROWS, task
+        return FRESH_ROWS, task.but(since=attempt.since, only_since=attempt.only_since)
     if was_served and not served:
         return when("engine lost", task, _FIRST_RETRY, "The published engine is lost.")
     if attempt.pending and _is_repetitive(traffic, settings):

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import time
 import weakref
 
 import pytest
@@ -12,12 +13,14 @@ from servetune.backends.tensorrt import library
 from servetune.control import operations
 from servetune.model import identity
 from servetune.model.route import LoadedRoute
+from servetune.policy import FRESH_ROWS
 from servetune.store.blobs import usage
 from servetune.store.collect import collect
+from servetune.store.manifests import Ban
 from servetune.traffic.drift import OUTSIDE_PROFILES
 from servetune.tuning import builder
 from servetune.tuning.journal import Journal
-from support.rig import candidates
+from support.rig import candidates, only
 
 
 def test_case_2_growing_lengths_are_answered_at_once_and_end_in_a_better_engine(tuned):
@@ -115,6 +118,21 @@ def test_an_undecided_candidate_is_judged_again_with_no_rebuild(rig, monkeypatch
     worker.send(1600)
     status = worker.build()
     assert status["engine"]["precision"] == "int8" and len(status["builds"]) == 1
+
+
+def test_after_a_withdrawal_a_candidate_is_judged_again_on_the_new_traffic_alone(rig, monkeypatch):
+    worker = rig("Classifier", precisions=["int8"], min_samples=40, cooldown=0)
+    only(monkeypatch, "int8-static")
+    worker.send(40)
+    worker.build()
+    withdrawn = time.time()
+    worker.store.ban(Ban(engine="old", kind="withdrawn", reason="It was wrong.", time=withdrawn))
+    worker.send(40)
+    assert worker.build()["builds"][-1]["trigger"] == "engine withdrawn"
+    worker.send(200)
+    order = worker.jobs[-1].order
+    assert order.trigger == FRESH_ROWS
+    assert (order.tasks[0].since, order.tasks[0].only_since) == (withdrawn, True)
 
 
 def test_scales_and_the_export_are_reused_while_the_samples_are_the_same(rig, monkeypatch):

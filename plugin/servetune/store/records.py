@@ -90,6 +90,9 @@ class Attempt(Data):
     """When the pending candidates last saw new samples."""
     scarce: int | None = None
     """The rows that it had, if they were fewer than `min_samples`."""
+    since: float = 0.0
+    only_since: bool = False
+    """Which samples it was built from, as in a `Task`. Its candidates are judged on the like."""
 
 
 class Ledger(Data):

@@ -192,7 +192,7 @@ def _tune(
     attempt = (
         judge_again(study, journal) if journal.judging else Pipeline(study, journal, work).run()
     )
-    journal.conclude(task.signature, attempt)
+    journal.conclude(task.signature, attempt.but(since=task.since, only_since=task.only_since))
 
 
 if __name__ == "__main__":
