@@ -20,10 +20,10 @@ import torch
 
 from benchmarks.workloads import Workload, add_arguments, record, work_folder
 from servetune.control import operations
-from servetune.control.archives import make_archive, wrap_archive
 from servetune.control.demo.run import is_settled
-from servetune.control.server import Reply, TorchServe
 from servetune.control.status import model_status
+from servetune.hosts.torchserve.archives import make_archive, wrap_archive
+from servetune.hosts.torchserve.server import Reply, TorchServe
 
 _CLIENTS = 4
 _LOAD = 0.3

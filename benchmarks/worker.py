@@ -19,11 +19,11 @@ from benchmarks import peers
 from benchmarks.peers import Inputs
 from benchmarks.workloads import PADDED_LENGTH, Workload
 from servetune.control import operations
-from servetune.control.archives import make_archive, wrap_archive
 from servetune.control.demo.run import is_settled
 from servetune.control.status import model_status
-from servetune.model.user_handler import fresh_context
-from servetune.serving.handler import TunedHandler
+from servetune.hosts.torchserve.archives import make_archive, wrap_archive
+from servetune.hosts.torchserve.handler import TunedHandler
+from servetune.hosts.torchserve.user_handler import fresh_context
 
 NAME = "m"
 

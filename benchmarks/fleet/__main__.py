@@ -19,7 +19,7 @@ import torch
 
 from benchmarks.fleet.services import BUCKET, S3Server, why_not
 from benchmarks.matrix.handlers import network
-from servetune.control.archives import make_archive
+from servetune.hosts.torchserve.archives import make_archive
 from servetune.serving.tuner import Deployment, Tuner
 
 _CALLS_A_SECOND = 20

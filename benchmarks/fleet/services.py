@@ -14,9 +14,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from servetune.control.client import HOST
-from servetune.control.processes import Family
-from servetune.control.server import free_ports, listening
+from servetune.hosts.torchserve.client import HOST
+from servetune.hosts.torchserve.processes import Family
+from servetune.hosts.torchserve.server import free_ports, listening
 
 BUCKET = "s3://fleet"
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from benchmarks.matrix.material import Material
 from benchmarks.matrix.transports import Transport, rest
-from servetune.control.archives import wrap_archive
-from servetune.control.server import Reply, TorchServe
 from servetune.control.status import model_status
+from servetune.hosts.torchserve.archives import wrap_archive
+from servetune.hosts.torchserve.server import Reply, TorchServe
 
 _COMPARED = 40
 _PASSES = 2

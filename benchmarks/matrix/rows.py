@@ -16,7 +16,7 @@ from benchmarks.matrix.architectures import ARCHITECTURES, GPT2, Architecture
 from benchmarks.matrix.handlers.network import Network
 from benchmarks.matrix.material import Material
 from benchmarks.matrix.row import Row
-from servetune.control.archives import make_archive
+from servetune.hosts.torchserve.archives import make_archive
 
 _HANDLERS = Path(__file__).parent / "handlers"
 _NETWORK = _HANDLERS / "network.py"

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from http.client import HTTPMessage
 from typing import Any
 
-from servetune.control.server import Reply, TorchServe
+from servetune.hosts.torchserve.server import Reply, TorchServe
 
 Transport = Callable[[TorchServe, str, Any], Reply]
 

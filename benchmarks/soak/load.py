@@ -14,7 +14,7 @@ import torch
 
 from servetune.accuracy.evidence import Evidence
 from servetune.accuracy.rules import Answer, Rule
-from servetune.control.server import TorchServe
+from servetune.hosts.torchserve.server import TorchServe
 
 CLIENTS = 4
 _GAP = 0.04

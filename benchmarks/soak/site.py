@@ -15,10 +15,10 @@ import torch
 
 from benchmarks.soak import model
 from benchmarks.soak.load import CLIENTS, Load
-from servetune.control.archives import make_archive, ready_made_handler, wrap_archive
-from servetune.control.server import TorchServe
 from servetune.control.status import model_status, one_version
 from servetune.errors import ServeTuneError
+from servetune.hosts.torchserve.archives import make_archive, ready_made_handler, wrap_archive
+from servetune.hosts.torchserve.server import TorchServe
 from servetune.store.store import Store
 from servetune.store.target import TargetStore
 

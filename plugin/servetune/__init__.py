@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from servetune.backends.tensorrt.build import BuildOptions
     from servetune.errors import ServeTuneError
+    from servetune.library.build import BuildResult, build_engine
     from servetune.settings import GateSettings
     from servetune.traffic.fitting import fit_profiles
     from servetune.traffic.profile import Profile
-    from servetune.tuning.build import BuildResult, build_engine
     from servetune.tuning.calibration.cache import read_calibration_cache, write_calibration_cache
     from servetune.tuning.calibration.conform import CalibrationLimits
     from servetune.tuning.calibration.scales import collect_ranges
@@ -38,13 +38,13 @@ __all__ = [
 
 _MODULES = {
     "BuildOptions": "backends.tensorrt.build",
-    "BuildResult": "tuning.build",
+    "BuildResult": "library.build",
     "CalibrationLimits": "tuning.calibration.conform",
     "CalibrationSet": "tuning.calibration.sets",
     "GateSettings": "settings",
     "Profile": "traffic.profile",
     "ServeTuneError": "errors",
-    "build_engine": "tuning.build",
+    "build_engine": "library.build",
     "collect_ranges": "tuning.calibration.scales",
     "fit_profiles": "traffic.fitting",
     "read_calibration_cache": "tuning.calibration.cache",

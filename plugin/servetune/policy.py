@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from servetune.accuracy.verdict import DECISIVE_ROWS, RULES
 from servetune.data import Data
-from servetune.host import usable_cores
+from servetune.machine import usable_cores
 from servetune.settings import Settings
 from servetune.store.manifests import ORIGINAL, Artifact, Current
 from servetune.store.records import Attempt, Ledger

@@ -11,9 +11,14 @@ import zipfile
 import pytest
 import yaml
 
-from servetune.control.archive_forms import MANIFEST, Member, read_archive, write_archive
-from servetune.control.archives import ENTRY, make_archive, ready_made_handler, wrap_archive
 from servetune.errors import ServeTuneError
+from servetune.hosts.torchserve.archive_forms import MANIFEST, Member, read_archive, write_archive
+from servetune.hosts.torchserve.archives import (
+    ENTRY,
+    make_archive,
+    ready_made_handler,
+    wrap_archive,
+)
 
 FORMS = ["model.mar", "model.tar.gz", "model"]
 WEIGHTS = random.Random(0).randbytes(20_000)

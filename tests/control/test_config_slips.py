@@ -9,11 +9,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from servetune.control.archive_forms import MANIFEST, Member, write_archive
-from servetune.control.archives import ENTRY, wrap_archive, wrap_members
-from servetune.control.model_config import parse_assignments
 from servetune.control.profile_text import parse_profiles
 from servetune.errors import ServeTuneError
+from servetune.hosts.torchserve.archive_forms import MANIFEST, Member, write_archive
+from servetune.hosts.torchserve.archives import ENTRY, wrap_archive, wrap_members
+from servetune.hosts.torchserve.model_config import parse_assignments
 from servetune.settings import parse_settings
 from servetune.traffic.profile import Profile
 
@@ -85,8 +85,8 @@ def wrap(tmp_path):
 @pytest.fixture
 def worker(tmp_path, monkeypatch):
     """Loads the folder `out` as TorchServe does, and returns what keeps it from being tuned."""
-    from servetune.model.user_handler import fresh_context
-    from servetune.serving.handler import TunedHandler, Tuner
+    from servetune.hosts.torchserve.handler import TunedHandler, Tuner
+    from servetune.hosts.torchserve.user_handler import fresh_context
 
     def load():
         monkeypatch.syspath_prepend(tmp_path / "out")

@@ -13,10 +13,10 @@ from ts.model_server import load_properties
 from typer.testing import CliRunner
 
 from servetune.control.cli import app
-from servetune.control.client import Client
-from servetune.control.endpoint.jar import build_jar
-from servetune.control.server import TorchServe
 from servetune.errors import ServeTuneError
+from servetune.hosts.torchserve.client import Client
+from servetune.hosts.torchserve.endpoint_jar import build_jar
+from servetune.hosts.torchserve.server import TorchServe
 
 pytestmark = pytest.mark.server
 

@@ -5,8 +5,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from servetune.control.model_config import ModelConfig, apply_overrides, parse_assignments
 from servetune.errors import ServeTuneError
+from servetune.hosts.torchserve.model_config import ModelConfig, apply_overrides, parse_assignments
 
 SECTION = {"handler": "mine.py", "gate": {"min_cosine": 0.9}}
 # Spellings that SnakeYAML and PyYAML read differently, or that a load and dump would change.

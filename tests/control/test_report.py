@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from control.browser import evaluate
 from servetune.control.report import charts
 from servetune.control.report.page import Calls, render
-from servetune.host import Process
+from servetune.machine import Process
 from servetune.store.records import Build, CandidateReport, Heartbeat
 from servetune.store.status import describe_workers
 from servetune.traffic.signature import Signature

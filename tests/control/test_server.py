@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from servetune.control.archives import make_archive, wrap_archive
-from servetune.control.client import Client
-from servetune.control.server import TorchServe
 from servetune.errors import ServeTuneError
+from servetune.hosts.torchserve.archives import make_archive, wrap_archive
+from servetune.hosts.torchserve.client import Client
+from servetune.hosts.torchserve.server import TorchServe
 
 pytestmark = pytest.mark.server
 
@@ -31,7 +31,7 @@ def handle(requests, context):
 OWNER = """
 import sys, time
 from pathlib import Path
-from servetune.control.server import TorchServe
+from servetune.hosts.torchserve.server import TorchServe
 
 with TorchServe(Path(sys.argv[1]), workdir=Path(sys.argv[1])) as server:
     print(*(process.pid for process in server.processes()), flush=True)

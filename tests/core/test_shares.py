@@ -11,8 +11,8 @@ from servetune.serving.close_calls import CloseCalls
 from servetune.serving.stopwatch import Stopwatch
 from servetune.traffic.rarity import Rarity
 from servetune.traffic.reservoir import Entry, least_chance, priority, select
-from servetune.tuning.choice import Entrant, Terms, objection
-from servetune.tuning.race import estimates
+from servetune.tuning.judging.choice import Entrant, Terms, objection
+from servetune.tuning.judging.race import estimates
 
 seeds = st.integers(0, 10**6)
 

@@ -3,9 +3,9 @@
 import pytest
 
 from servetune.control import operations
-from servetune.control.archives import make_archive
 from servetune.control.bake import bake
 from servetune.errors import Conflict
+from servetune.hosts.torchserve.archives import make_archive
 from servetune.store.baked import FOLDER
 
 

@@ -15,10 +15,10 @@ import torch
 from benchmarks.fleet.services import BUCKET, S3Server, ray_cluster, why_not
 from benchmarks.matrix.handlers import network
 from servetune.control import operations
-from servetune.control.archives import make_archive, wrap_archive
-from servetune.control.server import TorchServe
 from servetune.control.status import model_status, one_version
 from servetune.errors import ServeTuneError
+from servetune.hosts.torchserve.archives import make_archive, wrap_archive
+from servetune.hosts.torchserve.server import TorchServe
 from servetune.store.samples import decode_sample
 
 pytestmark = [

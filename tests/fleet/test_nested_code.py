@@ -6,9 +6,9 @@ import zipfile
 import pytest
 
 from servetune.control import operations
-from servetune.control.archives import make_archive
 from servetune.control.bake import bake
 from servetune.data import digest
+from servetune.hosts.torchserve.archives import make_archive
 from servetune.model.identity import code_digest
 from servetune.store.baked import FOLDER
 

@@ -29,7 +29,7 @@ def bert(tmp_path_factory, request):
     worker = Rig(folder / "worker0", "Bert", home=folder / "home", **settings)
     with pytest.MonkeyPatch.context() as patch:
         if ranges:
-            patch.setattr("servetune.tuning.workshop.is_rtx", lambda: False)
+            patch.setattr("servetune.tuning.candidates.is_rtx", lambda: False)
         worker.tune(400)
     engines = {engine.routes[0].label: engine.id for engine in worker.store.current().engines}
     assert {report["verdict"] for report in candidates(worker.status()).values()} == {"pass"}
@@ -185,17 +185,15 @@ def test_a_branch_on_values_in_torchscript_is_kept(rig):
 
 def test_the_gate_refuses_a_wrong_engine(rig, monkeypatch):
     """The fault: scales ten thousand times too small, so that every activation is clipped."""
-    from servetune.tuning import workshop
+    from servetune.tuning.calibration.scales import collect_ranges as collect
 
-    collect = workshop.collect_ranges
     monkeypatch.setattr(
-        workshop,
-        "collect_ranges",
+        "servetune.tuning.candidates.collect_ranges",
         lambda *a, **k: {n: (low / 1e4, high / 1e4) for n, (low, high) in collect(*a, **k).items()},
     )
     worker = rig("Text", device="cuda", precisions=["fp8"], search_time=0)
-    first = workshop.recipes
-    monkeypatch.setattr(workshop, "recipes", lambda *args: first(*args)[:1])
+    first = candidates.recipes
+    monkeypatch.setattr(candidates, "recipes", lambda *args: first(*args)[:1])
     worker.send(600)
     status = worker.build()
     assert candidates(status)["fp8"]["verdict"] == "refuse" and status["engine"] is None

@@ -14,7 +14,7 @@ import torch
 from library import toys
 from servetune import BuildOptions, Profile
 from servetune.backends import TENSORRT, open_runner
-from servetune.backends.tensorrt import graph
+from servetune.backends.cuda import graph
 from servetune.backends.tensorrt.build import build_plan
 from servetune.backends.tensorrt.library import is_rtx
 from servetune.traffic.layout import Layout

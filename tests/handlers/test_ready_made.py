@@ -12,8 +12,8 @@ import transformers
 from PIL import Image
 
 from control.seeded import bert_config, save_classifier, save_tokenizer
-from servetune.control.archives import make_archive, ready_made_handler
-from servetune.control.server import TorchServe
+from servetune.hosts.torchserve.archives import make_archive, ready_made_handler
+from servetune.hosts.torchserve.server import TorchServe
 
 pytestmark = pytest.mark.server
 

@@ -18,7 +18,7 @@ from servetune import (
     read_calibration_cache,
     write_calibration_cache,
 )
-from servetune.backends.graph import TensorSpec
+from servetune.backends.onnx.graph import TensorSpec
 from servetune.tuning.calibration.holdout import hash_rows, hold_out
 
 

@@ -10,7 +10,7 @@ from onnx import TensorProto, numpy_helper
 from library import toys
 from library.toys import FLOAT, node
 from servetune import CalibrationSet, ServeTuneError, build_engine, collect_ranges
-from servetune.backends import graph
+from servetune.backends.onnx import graph
 from servetune.backends.onnxruntime import convert as onnxruntime
 from servetune.backends.tensorrt import convert as tensorrt
 from servetune.backends.tensorrt.library import is_rtx

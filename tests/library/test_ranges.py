@@ -87,7 +87,8 @@ def test_memory_at_512_samples_is_about_that_at_16(tmp_path, python):
     model = toys.mlp(tmp_path / "m.onnx")
     peaks = python(f"""
 import resource
-from servetune import CalibrationSet, collect_ranges
+from servetune import CalibrationSet
+from servetune import collect_ranges
 for count in (16, 512):
     batches = CalibrationSet.from_random({str(model)!r}, "x:1024x64", batches=count)
     for method in {METHODS}:

@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from servetune import Profile, collect_ranges
-from servetune.backends import SATURATION, graph
+from servetune.backends import SATURATION
+from servetune.backends.onnx import graph
+from servetune.backends.onnx.saturation import add_guard
 from servetune.backends.onnxruntime import convert as for_onnxruntime
 from servetune.backends.onnxruntime.session import open_session
-from servetune.backends.saturation import add_guard
 from support import zoo
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 from servetune import BuildOptions, Profile
-from servetune.backends.joining import join_products
+from servetune.backends.onnx.joining import join_products
 from servetune.backends.tensorrt.build import build_plan
 from servetune.backends.tensorrt.convert import convert
 from servetune.backends.tensorrt.sharing import share_weights

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from servetune.backends.onnxruntime.simplify import simplify
+from servetune.backends.onnx.simplify import simplify
 
 LENGTH = WIDTH = 4  # equal, so that a mistaken axis raises no error
 DRAW = np.random.default_rng(0)

@@ -17,13 +17,13 @@ from packaging.utils import canonicalize_name
 
 from library import toys
 from servetune import BuildOptions, CalibrationSet, Profile, ServeTuneError, build_engine
-from servetune.backends.graph import TensorSpec
+from servetune.backends.onnx.graph import TensorSpec
 from servetune.backends.tensorrt import build
 from servetune.backends.tensorrt.engine import plan_paths
 from servetune.backends.tensorrt.library import describe, is_rtx, load_library
 from servetune.backends.tensorrt.runner import _bindable
+from servetune.library.profiles import fitted_profiles
 from servetune.tuning import trial
-from servetune.tuning.onnx_profiles import fitted_profiles
 
 pytestmark = [
     pytest.mark.usefixtures("trt"),
@@ -161,7 +161,7 @@ def test_profiles_lose_their_headroom_if_the_build_fails_with_it(mlp, plan, monk
             raise ServeTuneError("too large")
         build.build_plan(source, target, profiles, options)
 
-    monkeypatch.setattr("servetune.tuning.build.build_plan", fussy)
+    monkeypatch.setattr("servetune.library.build.build_plan", fussy)
     data = CalibrationSet.from_feeds(toys.mlp_feeds(2))
     result = build_engine(mlp, plan, calibration=data, gate=None)
     assert result.profiles == (Profile().add("x", *[(8, 64)] * 3),)

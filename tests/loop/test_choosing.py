@@ -10,7 +10,7 @@ from servetune.backends.onnxruntime.convert import convert
 from servetune.control import operations
 from servetune.model.route import LoadedRoute
 from servetune.store.manifests import Route
-from servetune.tuning.gate import Gate
+from servetune.tuning.judging.gate import Gate
 from support import traps
 from support.rig import only, timed
 
@@ -158,7 +158,7 @@ def test_an_engine_of_the_first_gate_is_gated_again_and_serves_on(rig, monkeypat
     engine = worker.tune(1500)["engine"]["id"]
     as_released(worker)
     assert worker.check(tolerance=1) == engine
-    monkeypatch.delattr("servetune.tuning.workshop.run_trial")
+    monkeypatch.delattr("servetune.tuning.candidates.run_trial")
     assert worker.build()["engine"]["id"] == engine and not worker.jobs
     route = worker.tuner.lanes[0].live.loaded.route
     assert route.margin_errors and route.row_by_row
@@ -180,7 +180,7 @@ def test_an_engine_of_the_first_gate_that_fails_the_new_one_is_replaced(rig, mon
 def test_an_old_engine_with_no_guard_inside_serves_until_it_is_replaced(rig, monkeypatch):
     worker = rig("Loudness", precisions=["int8"], gate={"min_neighbours": 0.8})
     with monkeypatch.context() as patch:
-        patch.setattr("servetune.tuning.workshop.run_trial", unguarded_trial)
+        patch.setattr("servetune.tuning.candidates.run_trial", unguarded_trial)
         old = worker.tune(400)["engine"]["id"]
     as_released(worker)
     status = worker.build()
@@ -191,7 +191,7 @@ def test_an_old_engine_with_no_guard_inside_serves_until_it_is_replaced(rig, mon
 def test_an_old_engine_that_lacks_a_tiny_constant_is_replaced(rig, monkeypatch):
     worker = rig("Epsilon")
     with monkeypatch.context() as patch:
-        patch.setattr("servetune.tuning.export.exact_patterns", contextlib.nullcontext)
+        patch.setattr("servetune.tuning.original.export.exact_patterns", contextlib.nullcontext)
         worker.tune()
     as_released(worker)
     worker.build()

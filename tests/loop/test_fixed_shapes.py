@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servetune.traffic.drift import OUTSIDE_PROFILES
-from servetune.tuning import buckets
-from servetune.tuning.original import Original
-from servetune.tuning.reach import Reach
-from servetune.tuning.transforms import find_padding
-from servetune.tuning.workshop import Workshop
+from servetune.tuning.candidates import Workshop
+from servetune.tuning.original.module import Original
+from servetune.tuning.shapes import buckets
+from servetune.tuning.shapes.padding_proofs import find_padding
+from servetune.tuning.shapes.shape_range import Reach
 from support.rig import candidates
 
 

@@ -15,11 +15,11 @@ from servetune.backends.onnxruntime.runner import OnnxRuntimeRunner
 from servetune.control import operations
 from servetune.errors import Conflict
 from servetune.model.route import LoadedRoute
-from servetune.serving.lane import PENDING_CALLS
+from servetune.serving.signature_state import PENDING_CALLS
 from servetune.store.blobs import FolderBlobs, usage
 from servetune.store.store import Store
-from servetune.tuning.journal import Journal
-from servetune.tuning.race import Race
+from servetune.tuning.job.journal import Journal
+from servetune.tuning.judging.race import Race
 from servetune.tuning.recipes import recipes
 from support.rig import candidates
 
@@ -69,7 +69,7 @@ def test_invariant_2_no_engine_serves_before_it_has_passed_and_won(rig, monkeypa
 
     # From here on the original disagrees with every engine, the one that serves included.
     monkeypatch.setattr(
-        "servetune.tuning.study.Study.reference",
+        "servetune.tuning.original.samples.Study.reference",
         lambda _, call: [-call.outputs[0]] if call.outputs else (),
     )
     monkeypatch.setattr("servetune.tuning.pipeline.Workshop.recipes", lambda _: [])
@@ -98,7 +98,7 @@ def test_an_engine_that_is_wrong_at_one_rare_size_is_refused(rig, monkeypatch):
 def test_invariant_3_a_failed_build_or_an_unreadable_current_changes_nothing(tuned, monkeypatch):
     worker = tuned()
     engine = worker.check()
-    monkeypatch.setattr("servetune.tuning.workshop.run_trial", fail)
+    monkeypatch.setattr("servetune.tuning.candidates.run_trial", fail)
     worker.order(operations.rebuild)
     assert "injected" in worker.build()["builds"][-1]["reason"]
     assert worker.check() == engine != "original"
@@ -179,7 +179,7 @@ def test_invariant_7_memory_and_disk_are_bounded(rig, monkeypatch):
 
 WRITER = """
 import sys, time
-from servetune.host import Process
+from servetune.machine import Process
 from servetune.store.records import Lease
 from servetune.store.store import Store
 target = Store(sys.argv[1]).model("m").target("t")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from servetune.traffic import reservoir
-from servetune.tuning.original import Original
+from servetune.tuning.original.module import Original
 from support import zoo
 
 

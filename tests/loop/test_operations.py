@@ -8,7 +8,7 @@ import pytest
 from servetune.control import operations
 from servetune.errors import Conflict, NotFollowed, UnknownModel
 from servetune.store.manifests import Ban, Current, Engine
-from servetune.tuning.journal import Journal
+from servetune.tuning.job.journal import Journal
 from support.rig import Rig
 
 

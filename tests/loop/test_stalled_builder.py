@@ -48,12 +48,12 @@ def test_it_lets_other_builders_go_first_and_says_what_to_change(rig, tmp_path):
 
 WAKES = """
 import pathlib, sys, time
-from servetune.tuning import turn
-from servetune.tuning.process import Deadline
+from servetune.tuning.job import device_lock
+from servetune.tuning.job.limits import Deadline
 
-turn._IDLE_PATIENCE, turn._POLL = 0.5, 0.05
+device_lock._IDLE_PATIENCE, device_lock._POLL = 0.5, 0.05
 folder = pathlib.Path(sys.argv[1])
-mine = turn.Turn(folder / "device.lock", lambda stage: print(stage, flush=True))
+mine = device_lock.Turn(folder / "device.lock", lambda stage: print(stage, flush=True))
 mine.take()
 with mine.initializing(folder, 60, Deadline(60), print):
     input()

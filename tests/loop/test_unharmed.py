@@ -28,8 +28,8 @@ def test_the_builder_refuses_once(rig, model, reason):
 
 
 def test_dropout_that_shows_only_in_a_recorded_answer_is_named(rig, monkeypatch):
-    monkeypatch.setattr("servetune.tuning.original.reproduces", lambda *_: True)
-    monkeypatch.setattr("servetune.tuning.study.reproduces", lambda *_: False)
+    monkeypatch.setattr("servetune.tuning.original.module.reproduces", lambda *_: True)
+    monkeypatch.setattr("servetune.tuning.original.samples.reproduces", lambda *_: False)
     worker = rig("Noisy")
     worker.send()
     assert "call eval()" in worker.build()["why"]

@@ -10,11 +10,11 @@ import torch
 
 from benchmarks.matrix.handlers import network
 from servetune.control import operations
-from servetune.control.archives import make_archive, wrap_archive
 from servetune.control.bake import bake
-from servetune.control.server import TorchServe
 from servetune.control.status import model_status
 from servetune.errors import Conflict
+from servetune.hosts.torchserve.archives import make_archive, wrap_archive
+from servetune.hosts.torchserve.server import TorchServe
 
 pytestmark = pytest.mark.server
 HEADER = "X-ServeTune-Engine"

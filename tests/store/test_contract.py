@@ -7,7 +7,7 @@ from threading import Barrier
 import pytest
 
 from servetune.errors import Conflict, Damaged, StoreError
-from servetune.host import Process
+from servetune.machine import Process
 from servetune.store.records import Lease
 from servetune.store.store import Store
 

@@ -14,13 +14,13 @@ import torch
 
 from servetune.control import operations
 from servetune.errors import Conflict
+from servetune.hosts.torchserve.reporter import Reporter
 from servetune.model import structure
 from servetune.serving.faults import Faults
-from servetune.serving.reporter import Reporter
 from servetune.store import pace
 from servetune.store.blobs import FolderBlobs
 from servetune.store.records import Attempt, Build, CandidateReport
-from servetune.tuning.journal import Journal
+from servetune.tuning.job.journal import Journal
 from support import zoo
 
 MARKER = f"m{uuid.uuid4().hex[:20]}"  # in no source file, so it is no word of a model's own

@@ -8,7 +8,7 @@ import pytest
 
 from servetune.control import operations
 from servetune.errors import StoreError
-from servetune.host import Process
+from servetune.machine import Process
 from servetune.store.collect import collect
 from servetune.store.records import Lease
 

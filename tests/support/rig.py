@@ -14,8 +14,8 @@ from servetune.control.status import model_status
 from servetune.model.discovery import find_modules
 from servetune.serving.tuner import Deployment, Tuner
 from servetune.tuning.builder import run_tasks
-from servetune.tuning.journal import Journal
-from servetune.tuning.workshop import Workshop
+from servetune.tuning.candidates import Workshop
+from servetune.tuning.job.journal import Journal
 from support import zoo
 
 HANDLER = """
@@ -189,7 +189,7 @@ def timed(monkeypatch, **milliseconds):
         def results(self):
             return np.array([[milliseconds[label]] * 2 for label in self.labels], float)
 
-    monkeypatch.setattr("servetune.tuning.contest.Race", Rigged)
+    monkeypatch.setattr("servetune.tuning.judging.selection.Race", Rigged)
     return milliseconds
 
 

@@ -6,10 +6,10 @@ import io
 from functools import partial
 from pathlib import Path
 
-from servetune.control.archive_forms import Member, read_archive, write_archive
-from servetune.control.archives import check_paths, wrap_members
 from servetune.control.status import Served, one_version
 from servetune.errors import Conflict, ServeTuneError
+from servetune.hosts.torchserve.archive_forms import Member, read_archive, write_archive
+from servetune.hosts.torchserve.archives import check_paths, wrap_members
 from servetune.store.baked import ADDED, baked_files
 from servetune.store.manifests import Current
 from servetune.store.store import Home

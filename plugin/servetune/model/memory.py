@@ -8,7 +8,7 @@ import ctypes
 import torch
 
 from servetune.errors import ServeTuneError
-from servetune.host import free_memory
+from servetune.machine import free_memory
 
 
 class TooLittleMemory(ServeTuneError):

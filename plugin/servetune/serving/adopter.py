@@ -20,7 +20,7 @@ from servetune.model.memory import release_memory, require_memory
 from servetune.model.route import LoadedRoute
 from servetune.model.structure import Node, structure_id
 from servetune.serving.faults import log
-from servetune.serving.lane import Lane, Live
+from servetune.serving.signature_state import Lane, Live
 from servetune.serving.target import Target
 from servetune.settings import Settings
 from servetune.store.manifests import Ban, Current, Engine

@@ -20,7 +20,7 @@ from servetune.model.structure import build, flatten, flatten_call
 from servetune.model.watch import Watch
 from servetune.serving.faults import Faults
 from servetune.serving.gradients import differentiable
-from servetune.serving.lane import Capture, Lane, Live, capture, copies
+from servetune.serving.signature_state import Capture, Lane, Live, capture, copies
 from servetune.serving.stopwatch import Stopwatch
 from servetune.traffic.drift import CLOSE_CALL
 from servetune.traffic.layout import Shapes

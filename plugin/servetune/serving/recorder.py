@@ -13,7 +13,7 @@ from servetune.model.answers import answer
 from servetune.model.decisions import Decisions
 from servetune.model.structure import Node, has_words, opaque, output_names, structure_id, to_numpy
 from servetune.policy import Drift, Traffic
-from servetune.serving.lane import PENDING_BYTES, PENDING_CALLS, Capture, Lane
+from servetune.serving.signature_state import PENDING_BYTES, PENDING_CALLS, Capture, Lane
 from servetune.settings import Settings
 from servetune.store.manifests import Outputs
 from servetune.store.pace import Pace

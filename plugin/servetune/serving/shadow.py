@@ -9,7 +9,7 @@ from servetune.accuracy.evidence import Evidence
 from servetune.accuracy.verdict import DECISIVE_ROWS, RULES, judge
 from servetune.model.answers import answer, load_metric, rows_first
 from servetune.model.structure import structure_id
-from servetune.serving.lane import Capture, Lane, Live
+from servetune.serving.signature_state import Capture, Lane, Live
 from servetune.settings import Settings
 from servetune.store.manifests import Ban
 

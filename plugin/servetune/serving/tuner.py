@@ -15,21 +15,21 @@ from typing import NamedTuple
 import torch
 
 from servetune import policy
-from servetune.config_file import check_config
 from servetune.data import digest
 from servetune.errors import Damaged, one_line
-from servetune.host import Process
+from servetune.hosts.torchserve.config_file import check_config
+from servetune.machine import Process
 from servetune.model.discovery import device_of, find_modules, holds_any, weights
 from servetune.serving.adopter import Adopter
 from servetune.serving.faults import log
+from servetune.serving.heartbeat import Pulse, counted, obstacle
 from servetune.serving.interceptor import Interceptor, Switchboard
-from servetune.serving.lane import Lane
 from servetune.serving.launcher import Launcher
-from servetune.serving.pulse import Pulse, counted, obstacle
 from servetune.serving.recorder import Recorder
+from servetune.serving.request_words import Vocabulary
 from servetune.serving.shadow import Shadow
+from servetune.serving.signature_state import Lane
 from servetune.serving.target import Target
-from servetune.serving.words import Vocabulary
 from servetune.settings import Settings, parse_settings
 from servetune.store.baked import seed
 from servetune.store.collect import collect, take_turn

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from servetune.errors import StoreError, Unfamiliar
-from servetune.host import Process
+from servetune.machine import Process
 from servetune.store.manifests import Ban, Current
 from servetune.store.records import Build, Event, Ledger, Stamp
 from servetune.store.store import ModelStore

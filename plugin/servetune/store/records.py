@@ -7,7 +7,7 @@ from typing import Literal
 
 from servetune.accuracy.evidence import Evidence
 from servetune.data import Data
-from servetune.host import Process
+from servetune.machine import Process
 from servetune.store.manifests import Artifact, Route
 from servetune.traffic.drift import Window
 from servetune.traffic.envelope import Envelope

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from servetune.data import digest
 from servetune.errors import Conflict, Damaged, Unfamiliar
-from servetune.host import Process
+from servetune.machine import Process
 from servetune.store.blobs import private_folder
 from servetune.store.documents import Documents, Register
 from servetune.store.manifests import Artifact, Ban, Current

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING
 
 from servetune.data import digest
 from servetune.errors import Conflict, ServeTuneError, Untunable, discreet, one_line
-from servetune.host import free_memory, memory_limit
+from servetune.machine import free_memory, memory_limit
 from servetune.policy import MOST_FAILURES, Job, Task
 from servetune.store.purge import catch_up
 from servetune.store.store import ModelStore, Store
-from servetune.tuning import model_folder
-from servetune.tuning.journal import Journal
-from servetune.tuning.process import CONTAINER, end_after, enforce, settle
-from servetune.tuning.turn import Turn
+from servetune.tuning.job import model_folder
+from servetune.tuning.job.device_lock import Turn
+from servetune.tuning.job.journal import Journal
+from servetune.tuning.job.limits import CONTAINER, end_after, enforce, settle
 
 if TYPE_CHECKING:
     from torch import nn
@@ -131,10 +131,10 @@ def _load(
     """Run the user's `initialize` again, in a copy of the model's folder."""
     import torch
 
+    from servetune.hosts.torchserve.user_handler import fresh_context, start_handler
     from servetune.model.discovery import find_modules
     from servetune.model.identity import hardware_of, weights_digest
     from servetune.model.memory import require_memory
-    from servetune.model.user_handler import fresh_context, start_handler
 
     require_memory(torch.device("cpu"), 6 * job.weight_bytes + 2**29, "it")
     device = torch.device(job.device)
@@ -178,9 +178,9 @@ def _tune(
 ) -> None:
     import torch
 
-    from servetune.tuning.original import Original
+    from servetune.tuning.original.module import Original
+    from servetune.tuning.original.samples import Study
     from servetune.tuning.pipeline import Pipeline, judge_again
-    from servetune.tuning.study import Study
 
     job, traffic = journal.job, model.traffic(task.signature)
     signature = traffic.signature()

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from servetune.errors import Conflict, ServeTuneError, StoreError, one_line
-from servetune.host import Process
+from servetune.machine import Process
 from servetune.policy import Job
 from servetune.store.records import Lease
 from servetune.store.store import ModelStore, Store
-from servetune.tuning.journal import Journal
-from servetune.tuning.model_folder import pack
-from servetune.tuning.process import settle
+from servetune.tuning.job.journal import Journal
+from servetune.tuning.job.limits import settle
+from servetune.tuning.job.model_folder import pack
 
 _RETRIES = 2
 _POLL = 2.0

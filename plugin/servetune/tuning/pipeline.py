@@ -20,15 +20,15 @@ from servetune.store.records import Attempt, CandidateReport
 from servetune.traffic.counts import class_shares
 from servetune.traffic.drift import OUTSIDE_PROFILES, OUTSIDE_RANGE, Window
 from servetune.traffic.padding import Padding
-from servetune.tuning.buckets import MOST_PLANS, Buckets
-from servetune.tuning.contest import Contest
-from servetune.tuning.gate import QUICK_ROWS, Exam
-from servetune.tuning.journal import Journal
-from servetune.tuning.reach import Reach
+from servetune.tuning.candidates import Workshop
+from servetune.tuning.job.journal import Journal
+from servetune.tuning.judging.gate import QUICK_ROWS, Exam
+from servetune.tuning.judging.selection import Contest
+from servetune.tuning.original.samples import Study
 from servetune.tuning.recipes import Recipe
-from servetune.tuning.study import Study
-from servetune.tuning.transforms import within_proof
-from servetune.tuning.workshop import Workshop
+from servetune.tuning.shapes.buckets import MOST_PLANS, Buckets
+from servetune.tuning.shapes.padding_proofs import within_proof
+from servetune.tuning.shapes.shape_range import Reach
 
 _PROMISING = 0.97  # of the best speed so far, to be worth building for fixed shapes
 

@@ -22,7 +22,7 @@ from servetune.data import Data
 from servetune.errors import ServeTuneError, discreet, one_line
 from servetune.store.manifests import Route
 from servetune.traffic.profile import Profile
-from servetune.tuning.process import settle
+from servetune.tuning.job.limits import settle
 
 
 class Trial(Data):
@@ -65,11 +65,11 @@ def run_trial(trial: Trial) -> None:
 def _make_for_cpu(trial: Trial, engine: Path) -> None:
     import numpy as np
 
-    from servetune.backends import graph
+    from servetune.backends.onnx import graph
+    from servetune.backends.onnx.saturation import add_guard
     from servetune.backends.onnxruntime.by_row import convert_by_row
     from servetune.backends.onnxruntime.convert import convert
     from servetune.backends.onnxruntime.session import open_session
-    from servetune.backends.saturation import add_guard
 
     route, source = trial.route, trial.source
     if trial.fused:
@@ -111,7 +111,7 @@ def _build_plan(trial: Trial, engine: Path) -> None:
     import safetensors.numpy
     import torch
 
-    from servetune.backends.saturation import add_guard
+    from servetune.backends.onnx.saturation import add_guard
     from servetune.backends.tensorrt.build import BuildOptions, can_avoid_tf32, has_timing_cache
     from servetune.backends.tensorrt.convert import convert
     from servetune.backends.tensorrt.engine import plan_path, weights_path

@@ -16,9 +16,9 @@ from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
 from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
-from servetune.backends import graph
-from servetune.backends.graph import Ranges
-from servetune.backends.weights import has_range, nothing_to_quantize, prune, quantizable_nodes
+from servetune.backends.onnx import graph
+from servetune.backends.onnx.graph import Ranges
+from servetune.backends.onnx.weights import has_range, nothing_to_quantize, prune, quantizable_nodes
 from servetune.errors import ServeTuneError
 
 PRECISIONS = ("fp32", "int8")

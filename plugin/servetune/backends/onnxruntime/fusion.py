@@ -9,8 +9,8 @@ from onnx_ir.passes.common import ShapeInferencePass
 from onnxscript.optimizer import optimize
 from onnxscript.rewriter.ort_fusions import sdpa, sdpa_via_mha, shape_optimization
 
-from servetune.backends import graph
-from servetune.backends.rewriting import exact_patterns
+from servetune.backends.onnx import graph
+from servetune.backends.onnx.rewriting import exact_patterns
 from servetune.errors import ServeTuneError
 
 

@@ -7,10 +7,10 @@ import logging
 from collections.abc import Collection
 from pathlib import Path
 
-from servetune.backends import graph
-from servetune.backends.graph import Ranges
+from servetune.backends.onnx import graph
+from servetune.backends.onnx.graph import Ranges
+from servetune.backends.onnx.weights import check_node_names
 from servetune.backends.tensorrt.library import is_rtx
-from servetune.backends.weights import check_node_names
 from servetune.errors import ServeTuneError, one_line
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "fp8")

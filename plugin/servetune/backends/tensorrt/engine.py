@@ -10,8 +10,8 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
+from servetune.backends.cuda.streams import streams_of
 from servetune.backends.tensorrt.library import describe, is_rtx, logger, trt
-from servetune.backends.tensorrt.streams import streams_of
 from servetune.errors import ServeTuneError
 from servetune.traffic.profile import Profile
 

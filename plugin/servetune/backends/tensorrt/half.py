@@ -10,9 +10,9 @@ import numpy as np
 from modelopt.onnx.autocast.convert import convert_to_f16
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from servetune.backends import graph
-from servetune.backends.graph import MASK_LEVEL, Ranges
-from servetune.backends.weights import prune
+from servetune.backends.onnx import graph
+from servetune.backends.onnx.graph import MASK_LEVEL, Ranges
+from servetune.backends.onnx.weights import prune
 
 _TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 _FP16_MAX = 65504.0

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from servetune.backends import graph
+from servetune.backends.onnx import graph
 
 
 def quantize_with_modelopt(source: Path, target: Path, precision: str, reader: Any) -> None:

@@ -16,9 +16,9 @@ import onnx_graphsurgeon
 from modelopt.onnx.quantization.graph_selection import find_nodes_from_convs_to_exclude
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from servetune.backends import graph
-from servetune.backends.graph import Ranges
-from servetune.backends.weights import has_range, nothing_to_quantize, quantizable_nodes
+from servetune.backends.onnx import graph
+from servetune.backends.onnx.graph import Ranges
+from servetune.backends.onnx.weights import has_range, nothing_to_quantize, quantizable_nodes
 
 # What the largest value becomes. FP8 reaches 448, but room above costs a floating-point format
 # none of its precision, and some kernels hold the sum of unscaled products in FP16.

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
+from servetune.backends.cuda.graph import Graph, Seat
+from servetune.backends.cuda.guards import Extremes
+from servetune.backends.cuda.streams import streams_of
 from servetune.backends.runner import CLOSED, Declined, Limits, Then
 from servetune.backends.tensorrt.engine import LoadedEngine, enqueue, load_weights, plan_paths
-from servetune.backends.tensorrt.graph import Graph, Seat
-from servetune.backends.tensorrt.guards import Extremes
 from servetune.backends.tensorrt.library import trt
-from servetune.backends.tensorrt.streams import streams_of
 from servetune.errors import ServeTuneError, one_line
 from servetune.traffic.drift import OUTSIDE_PROFILES
 from servetune.traffic.layout import Shapes

@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from servetune.backends import graph
+from servetune.backends.onnx import graph
 
 _READ_AS_THEY_LIE = {("MatMul", 1), ("Gemm", 1), ("Gather", 0)}
 _TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)  # it would narrow a DOUBLE

@@ -12,16 +12,16 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 
-from servetune.control.model_config import apply_overrides, parse_assignments
-from servetune.control.processes import exit_on_signals
 from servetune.control.profile_text import parse_profiles
 from servetune.errors import ServeTuneError
-from servetune.host import usable_cores
+from servetune.hosts.torchserve.model_config import apply_overrides, parse_assignments
+from servetune.hosts.torchserve.processes import exit_on_signals
+from servetune.machine import usable_cores
 from servetune.quantities import AMBIGUOUS, Bytes
 from servetune.settings import GateSettings, parse_settings
 
 if TYPE_CHECKING:
-    from servetune.tuning.build import BuildResult
+    from servetune.library.build import BuildResult
 
 _DATA, _GATE, _TENSORRT, _LIMITS = "Calibration", "Gate", "TensorRT", "Limits"
 
@@ -128,7 +128,7 @@ def build(
     with _progress() as progress:
         batches = CalibrationSet.from_random(model, shapes) if random_data else read(calibration)
         held_out = read(validation)
-        from servetune.tuning.build import build_engine
+        from servetune.library.build import build_engine
 
         result = build_engine(
             model,

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from servetune.control.commands.wrap import Assignments
-from servetune.control.model_config import parse_assignments
+from servetune.hosts.torchserve.model_config import parse_assignments
 
 DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from servetune.control.endpoint.jar import build_jar
+from servetune.hosts.torchserve.endpoint_jar import build_jar
 
 
 def endpoint(

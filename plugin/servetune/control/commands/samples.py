@@ -19,7 +19,7 @@ def samples(
 ) -> None:
     """Write a served model's calibration set, profiles and ONNX graph, for offline tools."""
     from servetune.control.status import one_version
-    from servetune.tuning.handout import write_samples
+    from servetune.library.recorded_traffic import write_samples
 
     served = one_version(model)
     print(write_samples(served.model, served.targets.values(), output, signature))

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from servetune.control.archives import wrap_archive
-from servetune.control.model_config import parse_assignments
-from servetune.control.processes import exit_on_signals
+from servetune.hosts.torchserve.archives import wrap_archive
+from servetune.hosts.torchserve.model_config import parse_assignments
+from servetune.hosts.torchserve.processes import exit_on_signals
 
 Assignments = Annotated[
     list[str] | None,

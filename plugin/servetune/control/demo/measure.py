@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from servetune.control.client import Reply
+from servetune.hosts.torchserve.client import Reply
 
 ENGINE_HEADER = "X-ServeTune-Engine"
 

@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from servetune.control.archives import make_archive, ready_made_handler, wrap_archive
 from servetune.errors import ServeTuneError, one_line
+from servetune.hosts.torchserve.archives import make_archive, ready_made_handler, wrap_archive
 
 BEFORE, AFTER = "unwrapped", "wrapped"
 _GENERATORS = ("CausalLM", "LMHeadModel", "ConditionalGeneration")

@@ -13,11 +13,11 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from servetune.control.client import Reply
 from servetune.control.demo.model import AFTER, BEFORE
-from servetune.control.server import TorchServe
 from servetune.control.status import model_status
 from servetune.errors import ServeTuneError
+from servetune.hosts.torchserve.client import Reply
+from servetune.hosts.torchserve.server import TorchServe
 
 # Once every text has been sent, traffic slows to leave the builder the processor.
 _PAUSE = 0.1

@@ -16,12 +16,12 @@ from servetune.control.demo.model import AFTER, BEFORE, make_archives
 from servetune.control.demo.run import Run, is_settled
 from servetune.control.demo.summary import print_candidates, print_comparison
 from servetune.control.demo.texts import Texts, python_prose, read_texts
-from servetune.control.endpoint.jar import build_jar
-from servetune.control.model_config import apply_overrides
-from servetune.control.processes import exit_on_signals
 from servetune.control.report.page import write_report
-from servetune.control.server import TorchServe
 from servetune.errors import ServeTuneError
+from servetune.hosts.torchserve.endpoint_jar import build_jar
+from servetune.hosts.torchserve.model_config import apply_overrides
+from servetune.hosts.torchserve.processes import exit_on_signals
+from servetune.hosts.torchserve.server import TorchServe
 from servetune.settings import parse_settings
 
 # Texts in the closing comparison. Accuracy needs more of them than latency does.

@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from servetune.control.doctor.finding import Finding
-from servetune.control.endpoint.jar import frontend_jar
-from servetune.control.java import find_java, java_remedy
 from servetune.errors import ServeTuneError, Unreachable
+from servetune.hosts.torchserve.endpoint_jar import frontend_jar
+from servetune.hosts.torchserve.java import find_java, java_remedy
 from servetune.settings import Settings
 from servetune.store.s3 import PROBE
 from servetune.store.store import Store

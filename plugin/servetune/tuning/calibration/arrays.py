@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from servetune.backends.graph import Feed, TensorSpec
+from servetune.backends.onnx.graph import Feed, TensorSpec
 from servetune.errors import ServeTuneError
 from servetune.traffic.profile import Shape
 from servetune.tuning.calibration.conform import Inputs, check_rows

@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
-from servetune.backends import graph
-from servetune.backends.graph import Feed
-from servetune.backends.weights import prune
+from servetune.backends.onnx import graph
+from servetune.backends.onnx.graph import Feed
+from servetune.backends.onnx.weights import prune
 from servetune.tuning.calibration.scales import activations
 
 _SCALE_FREE = ("Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Relu")

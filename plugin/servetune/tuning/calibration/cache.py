@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from servetune.backends.files import replacing
-from servetune.backends.graph import Ranges
-from servetune.backends.weights import has_range
+from servetune.backends.onnx.graph import Ranges
+from servetune.backends.onnx.weights import has_range
 from servetune.errors import ServeTuneError, one_line
 
 _INT8_MAX = 127

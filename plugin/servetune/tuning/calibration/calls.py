@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from servetune.backends.graph import Feed
+from servetune.backends.onnx.graph import Feed
 from servetune.errors import ServeTuneError
 from servetune.traffic.profile import input_name
 

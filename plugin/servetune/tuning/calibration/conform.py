@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from servetune.backends import graph
-from servetune.backends.graph import Feed, TensorSpec
+from servetune.backends.onnx import graph
+from servetune.backends.onnx.graph import Feed, TensorSpec
 from servetune.errors import ServeTuneError
 
 ModelPath = str | os.PathLike[str]

@@ -15,7 +15,7 @@ from typing import IO, TypeVar
 import numpy as np
 from numpy.lib import format as npy
 
-from servetune.backends.graph import Feed
+from servetune.backends.onnx.graph import Feed
 from servetune.errors import ServeTuneError, one_line
 from servetune.traffic.profile import Shape
 from servetune.tuning.calibration.conform import CalibrationLimits, Inputs

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from servetune.backends.graph import Feed, TensorSpec
+from servetune.backends.onnx.graph import Feed, TensorSpec
 from servetune.traffic.layout import shape_class
 from servetune.traffic.rows import find_mask, is_batched, is_held_out, row_hashes
 from servetune.tuning.calibration.sets import CalibrationSet

@@ -11,9 +11,9 @@ import numpy as np
 import onnxruntime
 from onnx import ModelProto, TensorProto, helper
 
-from servetune.backends import graph
-from servetune.backends.graph import Feed
-from servetune.backends.weights import has_range
+from servetune.backends.onnx import graph
+from servetune.backends.onnx.graph import Feed
+from servetune.backends.onnx.weights import has_range
 from servetune.errors import ServeTuneError, one_line
 from servetune.tuning.calibration.histogram import Histogram
 from servetune.tuning.calibration.sets import CalibrationSet

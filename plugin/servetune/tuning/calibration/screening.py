@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from servetune.backends.graph import Feed
+from servetune.backends.onnx.graph import Feed
 
 _ABSURD = 1e20
 _OUTLIER = 1e4  # Times the median batch's largest value.

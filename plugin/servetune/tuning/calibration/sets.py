@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from servetune.backends.graph import Feed
+from servetune.backends.onnx.graph import Feed
 from servetune.errors import ServeTuneError
 from servetune.traffic.profile import Shape
 from servetune.tuning.calibration import arrays, calls, folder

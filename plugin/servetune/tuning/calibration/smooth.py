@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from servetune.backends import graph
-from servetune.backends.graph import Feed
-from servetune.backends.weights import prune, quantizable_nodes
+from servetune.backends.onnx import graph
+from servetune.backends.onnx.graph import Feed
+from servetune.backends.onnx.weights import prune, quantizable_nodes
 from servetune.tuning.calibration.balance import levelling_factors
 from servetune.tuning.calibration.scales import channel_peaks
 

@@ -1,0 +1,1 @@
+"""CUDA graphs, streams and guards, for the backends that run on a GPU."""

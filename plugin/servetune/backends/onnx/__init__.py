@@ -1,0 +1,1 @@
+"""Reading and editing ONNX graphs, for the backends that build from one."""

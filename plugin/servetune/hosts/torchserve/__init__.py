@@ -1,0 +1,1 @@
+"""TorchServe: its handler, archives, model config, endpoint and server."""

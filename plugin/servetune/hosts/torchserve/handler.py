@@ -1,0 +1,107 @@
+"""The entry point that TorchServe calls: the user's handler, with a tuner behind it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from servetune.backends.runner import IN_REQUEST
+from servetune.hosts.torchserve.reporter import Reporter
+from servetune.hosts.torchserve.user_handler import start_handler
+from servetune.serving.tuner import Deployment, Tuner
+from servetune.store.manifests import ORIGINAL
+
+HEADER = "X-ServeTune-Engine"
+
+
+class TunedHandler:
+    """Faults of the user's handler reach TorchServe as they always did; faults of tuning never."""
+
+    def __init__(self, context: Any) -> None:
+        section = (context.model_yaml_config or {}).get("servetune")
+        self._user = start_handler(
+            section.get("handler") if isinstance(section, Mapping) else None, context
+        )
+        properties = context.system_properties
+        deployment = Deployment(
+            name=context.model_name,
+            version=str((context.manifest or {}).get("model", {}).get("modelVersion", "1.0")),
+            model_dir=Path(properties["model_dir"]).absolute(),
+            gpu_id=properties.get("gpu_id"),
+            batch_size=properties.get("batch_size"),
+        )
+        self.tuner = Tuner(deployment, self._user.roots, section)
+        self._reporter = Reporter(self.tuner)
+        self.tuner.on_beat = self._reporter.report
+        self.tuner.start()
+
+    def handle(self, data: list[Any], context: Any) -> Any:
+        requests = context.request_processor or []
+        describing = [r.get_request_property("describe") == "True" for r in requests]
+        with IN_REQUEST:
+            if any(describing):
+                return self._handle_mixed(data, context, describing)
+            return self._predict(data, context)
+
+    def _predict(self, data: list[Any], context: Any) -> Any:
+        requests = context.request_processor or []
+
+        def announce(engine: str) -> None:
+            for request in requests:
+                request.add_response_property(HEADER, engine)
+
+        # Set now, not afterwards: a handler that streams sends its headers with the first part.
+        announce(ORIGINAL)
+        board = self.tuner.board
+        board.announce = announce
+        board.bypass = any(r.get_request_property("explain") == "True" for r in requests)
+        if board.bypass:
+            return self._user.handle(data, context)
+        with board.stopwatch:
+            return self._user.handle(data, context)
+
+    def _handle_mixed(self, data: list[Any], context: Any, describing: list[bool]) -> Any:
+        """Any client can send the describe header, in any batch. The others must not notice."""
+        replies: dict[int, Any] = {}
+        if others := [index for index, asks in enumerate(describing) if not asks]:
+            answers = self._part(data, context, others, self._predict)
+            if not isinstance(answers, list) or len(answers) != len(others):
+                return answers
+            replies = dict(zip(others, answers, strict=True))
+        description = self._part(data, context, [describing.index(True)], self._describe)
+        return [replies.get(index, description) for index in range(len(data))]
+
+    def _describe(self, data: list[Any], context: Any) -> str:
+        status = self._reporter.public_status()
+        if self._user.describes_itself:
+            self.tuner.board.bypass = True
+            with self.tuner.board.faults.border("the handler's own description"):
+                own = self._user.handle(data, context)[0]
+                own = json.loads(own) if isinstance(own, str) and own.lstrip()[:1] == "{" else own
+                fields = own if isinstance(own, dict) else {"description": own}
+                return json.dumps(status | fields | {"servetune": status})
+        return json.dumps(status)
+
+    @staticmethod
+    def _part(data: list[Any], context: Any, indices: list[int], handle: Any) -> Any:
+        """Handle some of a batch's requests as if they were the whole batch."""
+        requests, ids = context.request_processor, context.request_ids
+        context.request_processor = [requests[index] for index in indices]
+        context.request_ids = {new: ids[old] for new, old in enumerate(indices)}
+        try:
+            return handle([data[index] for index in indices], context)
+        finally:
+            context.request_processor, context.request_ids = requests, ids
+
+
+_handlers: dict[int, tuple[Any, TunedHandler]] = {}
+
+
+def handle(data: list[Any] | None, context: Any) -> Any:
+    """TorchServe calls this once with no data to load the model, and then for every batch."""
+    known = _handlers.get(id(context))
+    if known is None:
+        known = _handlers[id(context)] = context, TunedHandler(context)
+    return None if data is None else known[1].handle(data, context)

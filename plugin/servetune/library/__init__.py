@@ -1,0 +1,1 @@
+"""The pipeline for an ONNX model that is tuned by hand."""

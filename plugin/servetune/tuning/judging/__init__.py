@@ -1,0 +1,1 @@
+"""The gate, the race, and the choice among those that pass."""

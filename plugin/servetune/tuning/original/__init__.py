@@ -1,0 +1,1 @@
+"""The user's module in the builder: verified, run on its samples, and exported."""

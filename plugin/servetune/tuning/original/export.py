@@ -1,0 +1,195 @@
+"""The original as an ONNX graph, with the conditions on shapes that ONNX would drop."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import sympy
+import torch
+from onnx_ir.passes.common import NameFixPass
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._sympy.printers import PythonPrinter
+
+from servetune.backends.onnx.rewriting import exact_patterns
+from servetune.errors import Untunable, one_line
+from servetune.model import structure
+from servetune.model.memory import TooLittleMemory, is_out_of_memory
+from servetune.model.route import distinct_outputs
+from servetune.traffic.layout import Layout
+from servetune.tuning.original.module import RANDOM, Original
+
+OPSET = 20
+UNBOUNDED = sys.maxsize
+
+
+class Exported(NamedTuple):
+    bounds: dict[str, tuple[int, int]]
+    """The sizes that each axis may take."""
+    conditions: tuple[str, ...]
+
+
+class Specialized(Exception):
+    """The module's code fixes these axes. Nothing was written."""
+
+    def __init__(self, axes: set[str]) -> None:
+        self.axes = axes
+
+
+class _Flat(nn.Module):
+    """Tensors in, tensors out. The outer module's hooks stay outside, as they do in a worker."""
+
+    def __init__(self, original: Original) -> None:
+        super().__init__()
+        self.module, self._arguments = original.module, original.arguments
+        self.draws = original.draws
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        args, kwargs = structure.build(self._arguments, iter(inputs))
+        outputs: list[Tensor] = []
+        result = self.module.forward(*args, **kwargs)
+        if structure.opaque(structure.flatten(result, outputs, subclasses=True)):
+            raise Untunable("The module returns a Python number that depends on its inputs.")
+        return tuple(t.float() if t.dtype == torch.bfloat16 else t for t in outputs)
+
+
+def export(original: Original, layout: Layout, example: Sequence[Tensor], path: Path) -> Exported:
+    """Raises Specialized, or Untunable. No varying axis of `example` may have size 1."""
+    assert original.result is not None
+    inputs = tuple(tensor.to(original.device, copy=True) for tensor in example)
+    outputs = distinct_outputs(structure.output_names(original.result), list(layout.inputs))
+    scripted = any(isinstance(m, torch.jit.ScriptModule) for m in original.module.modules())
+    exporter = _export_script if scripted else _export_program
+    try:
+        # The fused attention kernels would add conditions of their own, on alignment.
+        attention = sdpa_kernel(SDPBackend.MATH)
+        with torch.no_grad(), attention, exact_patterns(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return exporter(_Flat(original), inputs, layout, outputs, path)
+    except (Specialized, Untunable, OSError):
+        raise
+    except GuardOnDataDependentSymNode as error:
+        raise Untunable(
+            "The module branches on the values of its inputs, which an export would freeze."
+        ) from error
+    except Exception as error:
+        if any(map(is_out_of_memory, filter(None, (error, error.__cause__)))):
+            raise TooLittleMemory("memory ran out in the export.") from error
+        cause = one_line(error.__cause__ or error, 200)
+        raise Untunable(f"The module cannot be exported to ONNX ({cause}).") from error
+
+
+def _varying(layout: Layout) -> dict[str, dict[int, str]]:
+    return {
+        name: {index: dim for index, dim in enumerate(dims) if isinstance(dim, str)}
+        for name, dims in layout.inputs.items()
+    }
+
+
+def _export_script(
+    flat: _Flat, inputs: tuple[Tensor, ...], layout: Layout, outputs: list[str], path: Path
+) -> Exported:
+    """TorchScript keeps its branches in the graph, and only the legacy exporter takes it."""
+    if not isinstance(flat.module, torch.jit.ScriptModule):
+        raise Untunable(
+            "The module mixes Python with TorchScript, and tracing it could freeze a branch. "
+            "Name the TorchScript part in servetune.modules."
+        )
+    if flat.draws:
+        raise Untunable(RANDOM)
+    flat.training = False
+    torch.onnx.export(
+        torch.jit.trace(flat, inputs, check_trace=False),
+        inputs,
+        str(path),
+        dynamo=False,
+        input_names=list(layout.inputs),
+        output_names=outputs,
+        dynamic_axes=_varying(layout),
+        opset_version=OPSET,
+    )
+    return Exported(dict.fromkeys(layout.axes, (1, UNBOUNDED)), ())
+
+
+def _export_program(
+    flat: _Flat, inputs: tuple[Tensor, ...], layout: Layout, outputs: list[str], path: Path
+) -> Exported:
+    flat.training = False
+    varying = _varying(layout)
+    dynamic = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in varying.values())
+    # To size a pooling layer's output, torch 2.11 asks for a remainder that changes nothing, and
+    # so would tie the export to even, or to odd, sizes.
+    with patch("torch._meta_registrations.div_rtn", operator.floordiv, create=True):
+        program = torch.export.export(flat, inputs, dynamic_shapes=(dynamic,), strict=False)
+    if flat.draws and _uses_random_numbers(program):
+        raise Untunable(RANDOM)
+    exported = _assumptions(program, list(varying.values()))
+    converted = torch.onnx.export(
+        program,
+        inputs,
+        input_names=list(layout.inputs),
+        output_names=outputs,
+        opset_version=OPSET,
+        verbose=False,
+    )
+    assert converted is not None
+    NameFixPass()(converted.model)  # an output may be named like a node's result: `embedding`
+    converted.save(path, external_data=True)
+    return exported
+
+
+def _uses_random_numbers(program: Any) -> bool:
+    """wav2vec2 and Whisper draw one for each layer, and look at it only in training."""
+
+    def is_random(node: Any) -> bool:
+        seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        named = zip(node.target._schema.arguments, node.args, strict=False) if seeded else ()
+        given = {argument.name: value for argument, value in named} | dict(node.kwargs)
+        if "attention" in str(node.target):
+            return bool(given.get("dropout_p"))
+        return seeded and given.get("train", True) and given.get("p", 1) != 0
+
+    graphs = [m.graph for m in program.graph_module.modules() if hasattr(m, "graph")]
+    return any(node.users and is_random(node) for graph in graphs for node in graph.nodes)
+
+
+def _assumptions(program: Any, varying: list[dict[int, str]]) -> Exported:
+    """What tracing assumed of the sizes, in terms of the layout's axes."""
+    placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
+    sizes = [
+        (axis, node.meta["val"].shape[dim])
+        for node, axes in zip(placeholders[-len(varying) :], varying, strict=True)
+        for dim, axis in axes.items()
+    ]
+    fixed = {axis for axis, size in sizes if isinstance(size, int) or size.node.expr.is_number}
+    if fixed:
+        raise Specialized(fixed)
+    if not sizes:
+        return Exported({}, ())
+
+    environment = sizes[0][1].node.shape_env
+    names = {size.node._expr: sympy.Symbol(axis, integer=True) for axis, size in sizes}
+    bounds = dict.fromkeys((axis for axis, _ in sizes), (1, UNBOUNDED))
+    facts = [guard.expr for guard in environment.guards]
+    facts += [a.expr for group in environment.deferred_runtime_asserts.values() for a in group]
+    for axis, size in sizes:
+        facts.append(sympy.Eq(size.node._expr, size.node.expr))
+        if known := environment.var_to_range.get(size.node._expr):
+            low = 1 if known.lower <= 2 else int(known.lower)
+            high = int(known.upper) if known.upper < UNBOUNDED else UNBOUNDED
+            bounds[axis] = max(bounds[axis][0], low), min(bounds[axis][1], high)
+    conditions = []
+    for fact in facts:
+        # Other symbols stand for sizes that depend on values; the graph computes those itself.
+        if fact.free_symbols and fact.free_symbols <= names.keys():
+            renamed = fact.xreplace(names)
+            if renamed is not sympy.true:
+                conditions.append(PythonPrinter().doprint(renamed))
+    return Exported(bounds, tuple(dict.fromkeys(conditions)))

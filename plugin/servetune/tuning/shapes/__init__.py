@@ -1,0 +1,1 @@
+"""Which shapes an engine takes, and which padding is proved harmless."""

@@ -1,0 +1,150 @@
+"""Proving that padding can be cut or added without changing the original's answers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from servetune.accuracy.compare import distances
+from servetune.model.answers import rows_first
+from servetune.model.cutter import Cutter
+from servetune.model.memory import TooLittleMemory, is_out_of_memory
+from servetune.model.structure import to_numpy
+from servetune.store.manifests import Cut, Route
+from servetune.store.records import Export
+from servetune.traffic.envelope import Envelope
+from servetune.traffic.layout import BATCH
+from servetune.traffic.padding import Padding
+from servetune.traffic.rows import has_trailing_padding, is_held_out
+from servetune.tuning.original.samples import Call, Study
+from servetune.tuning.shapes.resize import padded
+
+_PROOFS = 12
+_PROOF_ROWS = 48
+_TOLERANCE = 0.01  # spreads: rounding, and no more
+_WORTH_CUTTING = 0.1
+
+
+def _sequence_axis(study: Study, export: Export) -> str | None:
+    mask = study.outputs.mask
+    axis = None if mask is None else list(export.envelope.layout.inputs.values())[mask][1]
+    return axis if isinstance(axis, str) and axis != BATCH else None
+
+
+def _witnesses(study: Study, envelope: Envelope) -> list[Call]:
+    calls: list[Call] = []
+    rows = 0
+    for call in study.calls:
+        usable = any(map(is_held_out, call.hashes)) and envelope.admits(call.shapes)
+        if usable and (rows < _PROOF_ROWS or len(calls) < 3) and len(calls) < _PROOFS:
+            calls.append(call)
+            rows += len(call.hashes)
+    return calls
+
+
+def _unchanged(study: Study, call: Call, found: Sequence[Tensor]) -> bool:
+    expected = study.reference(call)
+    if not expected:
+        return True
+    candidate = rows_first(found, study.outputs.batched)
+    original = study.answer(call.inputs, expected)
+    worst = max(distances(study.outputs.rules, original, candidate, worst=True))
+    return worst <= _TOLERANCE * (10 if study.is_rough else 1)
+
+
+def _cut_witnesses(study: Study, cutter: Cutter, envelope: Envelope) -> list[Call]:
+    """Only a call that loses something can show that this is harmless."""
+    admitted = (call for call in study.calls if envelope.admits(call.shapes))
+    cut = (call for call in admitted if cutter.cut(call.inputs)[0] is not call.inputs)
+    return list(itertools.islice(cut, _PROOFS))
+
+
+def within_proof(route: Route, study: Study) -> Route:
+    """With its cut, or its padding, held to inputs of the kind that proved it."""
+    envelope, mask = route.envelope, study.outputs.mask
+    if route.cut:
+        cutter = Cutter(route.cut, envelope.layout)
+        found: list[set[float]] = [set() for _ in envelope.layout.inputs]
+        for call in _cut_witnesses(study, cutter, envelope):
+            for index, piece in cutter.removed(call.inputs):
+                found[index].update((piece.min().item(), piece.max().item()))
+        fillers = tuple(min(values) if len(values) == 1 else None for values in found)
+        return route.but(fillers=fillers if any(found) else ())
+    if route.padding and mask is not None and set(route.padding.axes) - {BATCH}:
+        masks = (to_numpy(call.inputs[mask]) for call in _witnesses(study, envelope))
+        return route.but(trailing_padding=all(map(has_trailing_padding, masks)))
+    return route
+
+
+def find_cut(study: Study, export: Export, padding_unused: bool) -> Cut | None:
+    """A cut, if traffic has trailing padding and no answer depends on it."""
+    axis, mask, envelope = _sequence_axis(study, export), study.outputs.mask, export.envelope
+    if axis is None or mask is None or (envelope.conditions and not _any_length(export, axis)):
+        return None
+    per_position = any(axis in dims for dims in export.outputs)
+    if any("?" in dims for dims in export.outputs) or (per_position and not padding_unused):
+        return None
+    cut = Cut(
+        mask=mask,
+        axis=axis,
+        shortest=envelope.boxes[-1].min[envelope.layout.axes.index(axis)],
+        outputs=export.outputs if per_position else (),
+    )
+    cutter = Cutter(cut, envelope.layout)
+    sampled = [call.inputs for call in study.calls[:256] if envelope.admits(call.shapes)]
+    before = sum(inputs[mask].numel() for inputs in sampled)
+    after = sum(cutter.cut(inputs)[0][mask].numel() for inputs in sampled)
+    witnesses = _cut_witnesses(study, cutter, envelope)
+    if not witnesses or after >= (1 - _WORTH_CUTTING) * before:
+        return None
+    for call in witnesses:
+        inputs, length = cutter.cut(call.inputs)
+        if not _unchanged(study, call, cutter.fill(study.original(inputs), length)):
+            return None
+    return cut
+
+
+def _any_length(export: Export, axis: str) -> bool:
+    envelope = export.envelope
+    index, wide = envelope.layout.axes.index(axis), envelope.boxes[-1]
+    lengths = range(wide.min[index], wide.max[index] + 1)
+    return all(
+        envelope.meets_conditions((*wide.opt[:index], length, *wide.opt[index + 1 :]))
+        for length in lengths[:512]
+    )
+
+
+def find_padding(study: Study, export: Export) -> Padding:
+    """The axes that can be padded, with no buckets yet. With none, shapes must match exactly."""
+    envelope, mask = export.envelope, study.outputs.mask
+    layout, witnesses = envelope.layout, _witnesses(study, envelope)
+    if any("?" in dims for dims in export.outputs):
+        witnesses = []
+
+    def proved(axis: str) -> bool:
+        index = layout.axes.index(axis)
+        padding = Padding(layout=layout, axes=(axis,), buckets=(), outputs=export.outputs)
+        tried = 0
+        for call in witnesses:
+            sizes = list(layout.sizes(call.shapes) or ())
+            sizes[index] = min(sizes[index] + 1 + sizes[index] // 2, envelope.boxes[-1].max[index])
+            shapes = layout.shapes(tuple(sizes))
+            if shapes != call.shapes and envelope.admits(shapes):
+                try:
+                    outputs = study.original(padded(call.inputs, shapes, mask, envelope.limits))
+                except Exception as error:  # a module may reject padding in any way
+                    if is_out_of_memory(error):
+                        raise TooLittleMemory("memory ran out in a trial of padding.") from error
+                    return False
+                windows = padding.windows(call.shapes)
+                own = [tensor[window] for tensor, window in zip(outputs, windows, strict=True)]
+                if not (all(t.isfinite().all() for t in outputs) and _unchanged(study, call, own)):
+                    return False
+                tried += 1
+        return tried > 0
+
+    wanted = [BATCH if study.outputs.batched else None, _sequence_axis(study, export)]
+    axes = tuple(axis for axis in wanted if axis and axis in layout.axes and proved(axis))
+    return Padding(layout=layout, axes=axes, buckets=(), outputs=export.outputs, mask=mask)

@@ -1,0 +1,294 @@
+"""Exporting, and finding by trial over which shapes the export agrees with the original."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import onnx
+from torch import Tensor
+
+from servetune.accuracy.compare import distances
+from servetune.backends import ONNXRUNTIME, open_runner
+from servetune.backends.onnx import exported
+from servetune.backends.runner import Runner
+from servetune.errors import Damaged, Untunable, one_line
+from servetune.model.answers import rows_first
+from servetune.model.memory import TooLittleMemory, is_out_of_memory
+from servetune.model.structure import to_numpy
+from servetune.store.records import Export
+from servetune.store.target import TargetStore
+from servetune.traffic.envelope import Envelope
+from servetune.traffic.fitting import clip, wide_box
+from servetune.traffic.layout import BATCH, Box, Dims, Layout, Shapes, Sizes, find_layout
+from servetune.tuning.original.export import Exported, Specialized, export
+from servetune.tuning.original.samples import Study
+from servetune.tuning.shapes.resize import resized
+
+GRAPH_FILE = "model.onnx"
+
+_FLOAT_TOLERANCE = 0.05  # spreads; TF32 and autocast in the original stay well below
+_BISECTIONS = 10
+_NUDGES = 256
+_SHORT = "memory ran out in a trial of the usual shapes."
+
+log = logging.getLogger("servetune")
+
+
+class Reach:
+    """The export of one signature, made or reused, and the widest box that it is right for."""
+
+    def __init__(
+        self, study: Study, store: TargetStore, earlier: Export | None, work: Path, threads: int
+    ) -> None:
+        self._study, self._threads = study, threads
+        self._runner: Runner | None = None
+        self._guards: tuple[tuple[float, float], ...] = ()
+        self._out_of_memory = False
+        mix = study.mix()
+        mask = study.outputs.mask
+        asked = find_layout(
+            study.signature.names,
+            mix,
+            batch=study.outputs.batched,
+            also=[] if mask is None else [(mask, 1)],
+        )
+        self._mix = mix
+        folder = work / "export"
+        if earlier and earlier.exact and earlier.asked == asked and self._reuse(earlier, store):
+            artifact = earlier.artifact
+        else:
+            self._export(asked, folder)
+            artifact = store.put_artifact(folder)
+        self._guards = self._limits()
+        self._wide = self._widen()
+        self.export = Export(
+            artifact=artifact,
+            asked=asked,
+            envelope=self._envelope().but(limits=self._guards),
+            bounds=self._exported.bounds,
+            outputs=self._output_dims(),
+            exact=True,
+        )
+        self._runner = None
+
+    def _reuse(self, earlier: Export, store: TargetStore) -> bool:
+        self.layout = earlier.envelope.layout
+        self._exported = Exported(earlier.bounds, earlier.envelope.conditions)
+        inside = sum(share for shapes, share in self._mix.items() if self._allowed(shapes))
+        if inside < 0.5 * sum(self._mix.values()):
+            return False  # the traffic has crossed over to another branch
+        try:
+            self.graph = store.fetch(earlier.artifact) / GRAPH_FILE
+        except Damaged:
+            return False
+        return self._start()
+
+    def _allowed(self, shapes: Shapes) -> bool:
+        sizes = self.layout.sizes(shapes)
+        if sizes is None:
+            return False
+        bounds = [self._exported.bounds[axis] for axis in self.layout.axes]
+        box = Box(tuple(b[0] for b in bounds), sizes, tuple(b[1] for b in bounds))
+        conditions = self._exported.conditions
+        return Envelope(layout=self.layout, boxes=(box,), conditions=conditions).admits(shapes)
+
+    def _export(self, layout: Layout, folder: Path) -> None:
+        """Axes that the module will not let vary are fixed at their usual size, one try each."""
+        self.graph = folder / GRAPH_FILE
+        while True:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            self.layout = layout
+            points = layout.points(self._mix)
+            usual = self._usual(points)
+            ones = {axis for axis, size in zip(layout.axes, usual, strict=True) if size == 1}
+            example = self.example(tuple(max(2, size) for size in usual))
+            try:
+                if self._needed_answer(example) is None:
+                    raise Specialized(ones)
+                self._exported = export(self._study.original, layout, example, self.graph)
+                exported.prepare(self.graph, _value_infos(layout, example))
+                if self._start():
+                    return
+                raise Specialized(ones)
+            except Specialized as specialized:
+                if not specialized.axes:
+                    raise Untunable(
+                        "The exported graph does not give the original's answers."
+                    ) from None
+                sizes = dict(zip(layout.axes, usual, strict=True))
+                layout = layout.fixed({axis: sizes[axis] for axis in specialized.axes})
+                log.info("Axes %s cannot vary.", ", ".join(specialized.axes))
+
+    def _usual(self, points: dict[Sizes, float]) -> Sizes:
+        """The recorded sizes that are nearest to the median."""
+        median = wide_box(self.layout, points).opt
+        return min(
+            points, key=lambda p: sum(abs(a - b) / b for a, b in zip(p, median, strict=True))
+        )
+
+    def _start(self) -> bool:
+        """Load the graph, and check it at the usual sizes."""
+        self._points = self.layout.points({s: n for s, n in self._mix.items() if self._allowed(s)})
+        if not self._points:
+            return False
+        self._typical = self._usual(self._points)
+        try:
+            self._runner = open_runner(ONNXRUNTIME, self.graph, threads=self._threads)
+        except Exception as error:
+            _raise_if_short(error, True)
+            if self._study.original.device.type == "cpu":
+                raise Untunable(
+                    f"ONNX Runtime cannot run the export ({one_line(error)})."
+                ) from error
+            self._runner = None  # half-precision kernels that only a GPU has; the gate decides
+        return self._works(self._typical, needed=True)
+
+    def example(self, sizes: Sizes, turn: int = 0) -> list[Tensor]:
+        sources = [call.inputs for call in self._study.calls[turn * 8 :][:8] or self._study.calls]
+        return resized(sources, self.layout, sizes, self._study.outputs.mask, self._guards)
+
+    def answer(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        """The outputs of the original, or None if it rejects the call or has no room for it."""
+        try:
+            return self._study.original(inputs)
+        except Exception as error:  # noqa: BLE001 - a module may reject a shape in any way
+            self._out_of_memory = is_out_of_memory(error)
+            return None
+
+    def _needed_answer(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        """One without which the module would count as untunable. A lack of memory passes."""
+        outputs = self.answer(inputs)
+        if outputs is None and self._out_of_memory:
+            raise TooLittleMemory(_SHORT)
+        return outputs
+
+    def _works(self, sizes: Sizes, needed: bool = False) -> bool:
+        inputs, outputs = self.example(sizes), self._study.outputs
+        expected = self._needed_answer(inputs) if needed else self.answer(inputs)
+        if expected is None or self._runner is None:
+            return expected is not None
+        try:
+            found = rows_first(self._runner.run(inputs), outputs.batched)
+        except Exception as error:  # noqa: BLE001 - ONNX Runtime's errors have no common base
+            _raise_if_short(error, needed)
+            log.info("The export fails at sizes %s: %s", sizes, one_line(error))
+            return False
+        original = self._study.answer(inputs, expected)
+        limit = _FLOAT_TOLERANCE * (4 if self._study.is_rough else 1)
+        return max(distances(outputs.rules, original, found)) <= limit
+
+    def _widen(self) -> Box:
+        wanted = wide_box(self.layout, self._points)
+        low, high = [], []
+        for index, axis in enumerate(self.layout.axes):
+            least, most = self._exported.bounds[axis]
+            low.append(self._furthest(index, max(least, wanted.min[index])))
+            high.append(self._furthest(index, min(most, wanted.max[index])))
+        return Box(tuple(low), self._typical, tuple(high))
+
+    def _furthest(self, index: int, wanted: int) -> int:
+        """The size of one axis that is nearest to `wanted` and works."""
+        typical = self._typical
+        least = (
+            min(sizes[self.layout.axes.index(BATCH)] for sizes in self._points)
+            if BATCH in self.layout.axes
+            else 0
+        )
+
+        def at(size: int) -> Sizes:
+            sizes = [
+                least if a == BATCH else s for a, s in zip(self.layout.axes, typical, strict=True)
+            ]
+            return (*sizes[:index], size, *sizes[index + 1 :])
+
+        def allowed(size: int) -> bool:
+            return self._allowed(self.layout.shapes(at(size)))
+
+        good, bad, size = typical[index], None, wanted
+        for _ in range(_BISECTIONS):
+            size = _nudged(size, good, allowed)
+            if size != good and not self._works(at(size)):
+                bad = size
+            elif size == good or bad is None:
+                return size
+            else:
+                good = size
+            size = (good + bad) // 2 if bad > good else (good + bad + 1) // 2
+        return good
+
+    def _envelope(self) -> Envelope:
+        return Envelope(
+            layout=self.layout, boxes=(self._wide,), conditions=self._exported.conditions
+        )
+
+    def _limits(self) -> tuple[tuple[float, float], ...]:
+        """Indices may be anywhere in their table, and floats a little outside what was seen."""
+        study, tables = self._study, exported.table_sizes(self.graph)
+        limits, masks = [], study.additive_masks
+        for index, (low, high) in enumerate(study.value_ranges()):
+            name = study.signature.names[index]
+            if index == study.outputs.mask:
+                low, high = 0, 1
+            elif name in tables:
+                low, high = 0, tables[name] - 1
+            elif study.calls[0].inputs[index].is_floating_point() and index not in masks:
+                low, high = low - (high - low) / 4, high + (high - low) / 4
+            limits.append((low, high))
+        return tuple(limits)
+
+    def _output_dims(self) -> tuple[Dims, ...]:
+        """Each output's shape in terms of the axes, with `?` for a size that is neither."""
+        axes = self.layout.axes
+        trials = []
+        for sizes in (self._typical, *(self._changed(index) for index in range(len(axes)))):
+            if outputs := self._needed_answer(self.example(sizes)):
+                trials.append((sizes, [tensor.shape for tensor in outputs]))
+        histories = {tuple(sizes[i] for sizes, _ in trials): axis for i, axis in enumerate(axes)}
+
+        def dim(output: int, index: int) -> int | str:
+            sizes = tuple(shapes[output][index] for _, shapes in trials)
+            return histories.get(sizes, sizes[0] if len(set(sizes)) == 1 else "?")
+
+        return tuple(
+            tuple(dim(output, index) for index in range(len(shape)))
+            for output, shape in enumerate(trials[0][1])
+        )
+
+    def _changed(self, index: int) -> Sizes:
+        size, wide = self._typical[index], self._wide
+        other = max(wide.min[index], size // 2) if size > wide.min[index] else size + 1
+        return self.nearest(
+            clip((*self._typical[:index], other, *self._typical[index + 1 :]), wide)
+        )
+
+    def nearest(self, sizes: Sizes, towards: Sizes | None = None) -> Sizes:
+        """Sizes that meet the export's conditions, on the way from `sizes` to the usual ones."""
+        goal = towards or self._typical
+        for _ in range(_NUDGES):
+            if self._allowed(self.layout.shapes(sizes)):
+                return sizes
+            sizes = tuple(s + (g > s) - (g < s) for s, g in zip(sizes, goal, strict=True))
+        return goal
+
+
+def _raise_if_short(error: Exception, needed: bool) -> None:
+    if needed and is_out_of_memory(error):
+        raise TooLittleMemory(_SHORT) from error
+
+
+def _nudged(size: int, goal: int, allowed: Callable[[int], bool]) -> int:
+    step = 1 if goal > size else -1
+    return next((s for s in range(size, goal, step)[:_NUDGES] if allowed(s)), goal)
+
+
+def _value_infos(layout: Layout, example: Sequence[Tensor]) -> list[onnx.ValueInfoProto]:
+    return [
+        onnx.helper.make_tensor_value_info(
+            name, onnx.helper.np_dtype_to_tensor_dtype(to_numpy(tensor).dtype), dims
+        )
+        for (name, dims), tensor in zip(layout.inputs.items(), example, strict=True)
+    ]
