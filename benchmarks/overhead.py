@@ -42,8 +42,8 @@ def host_time(worker: Worker) -> dict[str, float]:
     `hot` repeats the engine's answers without running it. `cold` runs it, which evicts the
     interpreter from the CPU's caches on every call.
     """
-    (lane,), (interceptor,) = worker.tuner.lanes, worker.tuner.interceptors
-    runner, result = lane.live.loaded.runner, lane.live.result
+    (state,), (interceptor,) = worker.tuner.states, worker.tuner.interceptors
+    runner, result = state.live.loaded.runner, state.live.result
     session, inside, kept = runner._session, [0.0], []
 
     def running(names: Any, feed: Any) -> Any:

@@ -16,7 +16,7 @@ from onnxruntime import quantization
 from servetune import CalibrationSet, Profile
 from servetune.backends import TENSORRT, open_runner
 from servetune.backends.onnx.graph import copy_model
-from servetune.backends.onnxruntime.convert import saturates
+from servetune.backends.onnx.quantizing import saturates
 from servetune.model.structure import to_numpy
 
 Inputs = dict[str, torch.Tensor]

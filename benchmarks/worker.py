@@ -68,7 +68,7 @@ class Worker:
         self.references = []
         for call in self.calls:
             self.references.append([output.cpu() for output in self.tuned(call)])
-            while any(lane.room < 4 or lane.room_bytes < 2**25 for lane in self.tuner.lanes):
+            while any(state.room < 4 or state.room_bytes < 2**25 for state in self.tuner.states):
                 time.sleep(0.05)
         time.sleep(1)
         self.tuner.settings = self.tuner.settings.model_copy(update={"min_samples": 300})

@@ -75,11 +75,11 @@ def deleting(owner, name):
     return lambda: setattr(owner, name, before)
 
 
-def poking(reach):
+def poking(shape_range):
     """One element, which no sample of the tensor would be likely to hold."""
-    before = reach().view(-1)[5].clone()
-    reach().view(-1)[5] += 1
-    return lambda: reach().view(-1)[5].copy_(before)
+    before = shape_range().view(-1)[5].clone()
+    shape_range().view(-1)[5] += 1
+    return lambda: shape_range().view(-1)[5].copy_(before)
 
 
 def training(module):

@@ -56,7 +56,7 @@ def test_invariant_6_outputs_are_not_overwritten_by_the_next_call(bert):
 def test_guards_turn_away_a_token_outside_its_table(bert, shape):
     _, kwargs = bert.make_call(**shape)
     kwargs["input_ids"][0, 2] = 100
-    loaded = bert.tuner.lanes[0].live.loaded
+    loaded = bert.tuner.states[0].live.loaded
     with pytest.raises(tensorrt_runner.Declined, match="outside the calibrated range"):
         loaded([kwargs["attention_mask"], kwargs["input_ids"]])
     assert bert.check(**shape, tolerance=HALF) != "original"
@@ -75,11 +75,11 @@ def test_work_is_ordered_after_the_callers_stream_from_any_thread(bert):
                     late[name].copy_(value)
                 return bert.model(**late).logits.cpu(), expected.cpu()
 
-    before = bert.tuner.lanes[0].engine_calls
+    before = bert.tuner.states[0].engine_calls
     with ThreadPoolExecutor(3) as pool:
         for found, expected in pool.map(late_inputs, [{"length": 12}, {"batch": 4}] * 3):
             torch.testing.assert_close(found, expected, atol=HALF, rtol=HALF)
-    assert bert.tuner.lanes[0].engine_calls == before + 6
+    assert bert.tuner.states[0].engine_calls == before + 6
 
 
 def test_invariant_4_tensorrt_rtx_runs_only_shapes_that_it_has_compiled(rig):
@@ -87,7 +87,7 @@ def test_invariant_4_tensorrt_rtx_runs_only_shapes_that_it_has_compiled(rig):
         pytest.skip("tensorrt compiles nothing while it runs")
     worker = rig("LengthMatters", device="cuda", precisions=["fp16"])
     worker.tune(400, length=20)
-    assert "model.plan.weights" in worker.tuner.lanes[0].live.loaded.route.artifact.files
+    assert "model.plan.weights" in worker.tuner.states[0].live.loaded.route.artifact.files
     assert worker.check(length=20, tolerance=HALF) != "original"
     assert worker.check(length=21) == "original"
 
@@ -104,7 +104,7 @@ def test_a_change_to_the_module_is_seen_while_the_engine_runs(bert):
 
 
 def test_frequent_shapes_earn_graphs_up_to_the_bound(bert, monkeypatch):
-    runner = bert.tuner.lanes[0].live.loaded.runner
+    runner = bert.tuner.states[0].live.loaded.runner
     monkeypatch.setattr(tensorrt_runner, "MAX_GRAPHS", len(runner._graphs) + 2)
     bound = len(runner._graphs) + (2 if runner._contexts else 0)
     for length in (41, 42, 43, 44):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from library import toys
-from servetune.backends.onnxruntime.convert import convert, saturates
+from servetune.backends.onnx.quantizing import convert, saturates
 from servetune.tuning.calibration.balance import balance
 from servetune.tuning.calibration.scales import collect_ranges
 from servetune.tuning.calibration.smooth import smooth

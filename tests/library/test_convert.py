@@ -11,7 +11,7 @@ from library import toys
 from library.toys import FLOAT, node
 from servetune import CalibrationSet, ServeTuneError, build_engine, collect_ranges
 from servetune.backends.onnx import graph
-from servetune.backends.onnxruntime import convert as onnxruntime
+from servetune.backends.onnx import quantizing as onnxruntime
 from servetune.backends.tensorrt import convert as tensorrt
 from servetune.backends.tensorrt.library import is_rtx
 from servetune.tuning.calibration.cache import ranges_from_scales, scales_from_ranges

@@ -7,9 +7,9 @@ import torch
 from servetune import Profile, collect_ranges
 from servetune.backends import SATURATION
 from servetune.backends.onnx import graph
+from servetune.backends.onnx import quantizing as for_onnxruntime
 from servetune.backends.onnx.saturation import add_guard
-from servetune.backends.onnxruntime import convert as for_onnxruntime
-from servetune.backends.onnxruntime.session import open_session
+from servetune.backends.onnx.session import open_session
 from support import zoo
 
 

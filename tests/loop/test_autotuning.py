@@ -48,7 +48,7 @@ def test_drift_waits_for_the_cooldown(tuned):
 
 
 def spoil(worker, monkeypatch, run):
-    loaded = worker.tuner.lanes[0].live.loaded
+    loaded = worker.tuner.states[0].live.loaded
     sound = loaded.run
     monkeypatch.setattr(
         loaded, "run", lambda inputs, shapes, then: then(run(sound(inputs, shapes)))
@@ -87,8 +87,8 @@ def test_repeated_errors_withdraw_an_engine_but_not_for_ever(tuned, monkeypatch)
 def test_samples_are_replayed_once_for_an_engine_that_turns_them_all_away(tuned, monkeypatch):
     worker, replays = tuned(), []
     worker.send(20, length=300)
-    lane = worker.tuner.lanes[0]
-    monkeypatch.setattr(lane, "replay", lambda x, real=lane.replay: replays.append(x) or real(x))
+    state = worker.tuner.states[0]
+    monkeypatch.setattr(state, "replay", lambda x, real=state.replay: replays.append(x) or real(x))
     worker.order(operations.reload)
     for _ in range(10):
         worker.step()

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from servetune.backends.onnxruntime.convert import convert
+from servetune.backends.onnx.quantizing import convert
 from servetune.control import operations
 from servetune.model.route import LoadedRoute
 from servetune.store.manifests import Route
@@ -102,7 +102,7 @@ def test_a_withdrawal_spares_other_routes_and_no_rollback_undoes_it(rig, monkeyp
     worker.tune(120)
     worker.tune(110, by_keyword)
     worker.send(2, by_keyword)
-    runner = worker.tuner.lanes[0].live.loaded.runner
+    runner = worker.tuner.states[0].live.loaded.runner
     sound = runner.run
     monkeypatch.setattr(runner, "run", lambda x, shapes, then: then([-sound(x, shapes)[0]]))
     for _ in range(6):
@@ -160,7 +160,7 @@ def test_an_engine_of_the_first_gate_is_gated_again_and_serves_on(rig, monkeypat
     assert worker.check(tolerance=1) == engine
     monkeypatch.delattr("servetune.tuning.candidates.run_trial")
     assert worker.build()["engine"]["id"] == engine and not worker.jobs
-    route = worker.tuner.lanes[0].live.loaded.route
+    route = worker.tuner.states[0].live.loaded.route
     assert route.margin_errors and route.row_by_row
 
 

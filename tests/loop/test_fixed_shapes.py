@@ -8,32 +8,32 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servetune.traffic.drift import OUTSIDE_PROFILES
-from servetune.tuning.candidates import Workshop
+from servetune.tuning.candidates import Candidates
 from servetune.tuning.original.module import Original
 from servetune.tuning.shapes import buckets
 from servetune.tuning.shapes.padding_proofs import find_padding
-from servetune.tuning.shapes.shape_range import Reach
+from servetune.tuning.shapes.shape_range import ShapeRange
 from support.rig import candidates
 
 
 @pytest.fixture
 def tried(monkeypatch):
     """Each candidate's fixed shapes. An engine's time is set by the size of the call."""
-    found, init, make = {}, Workshop.__init__, Workshop.make
+    found, init, make = {}, Candidates.__init__, Candidates.make
 
-    def fixed_only(workshop, study, reach, *rest):
-        init(workshop, study, reach, *rest)
-        workshop.fixed_only, workshop.padding = True, find_padding(study, reach.export)
+    def fixed_only(maker, samples, shape_range, *rest):
+        init(maker, samples, shape_range, *rest)
+        maker.fixed_only, maker.padding = True, find_padding(samples, shape_range.export)
 
-    def noting(workshop, recipe, label, padding):
+    def noting(maker, recipe, label, padding):
         found[label] = padding
-        return make(workshop, recipe, label, padding)
+        return make(maker, recipe, label, padding)
 
     def stopwatch(run, call):
         return 1 + call[0].numel() / 8 if hasattr(run, "route") else 100
 
-    monkeypatch.setattr(Workshop, "__init__", fixed_only)
-    monkeypatch.setattr(Workshop, "make", noting)
+    monkeypatch.setattr(Candidates, "__init__", fixed_only)
+    monkeypatch.setattr(Candidates, "make", noting)
     monkeypatch.setattr(buckets, "stopwatch", stopwatch)
     monkeypatch.setattr(buckets, "_SECONDS", 0)
     return found
@@ -63,8 +63,10 @@ def test_lengths_that_cannot_be_padded_or_held(rig, tried, monkeypatch):
 
 def test_no_shape_is_one_that_the_original_cannot_run(rig, tried, monkeypatch):
     """The fault: memory for 100 tokens, where no call has more than 80."""
-    answer = Reach.answer
-    monkeypatch.setattr(Reach, "answer", lambda r, x: None if x[0].numel() > 100 else answer(r, x))
+    answer = ShapeRange.answer
+    monkeypatch.setattr(
+        ShapeRange, "answer", lambda r, x: None if x[0].numel() > 100 else answer(r, x)
+    )
     monkeypatch.setattr(buckets, "_FIRST_PLANS", 1)
     worker = rig("Text")
     shapes = itertools.cycle([(2, 16), (2, 16), (2, 40), (5, 16)])

@@ -69,10 +69,10 @@ def test_invariant_2_no_engine_serves_before_it_has_passed_and_won(rig, monkeypa
 
     # From here on the original disagrees with every engine, the one that serves included.
     monkeypatch.setattr(
-        "servetune.tuning.original.samples.Study.reference",
+        "servetune.tuning.original.samples.Samples.reference",
         lambda _, call: [-call.outputs[0]] if call.outputs else (),
     )
-    monkeypatch.setattr("servetune.tuning.pipeline.Workshop.recipes", lambda _: [])
+    monkeypatch.setattr("servetune.tuning.pipeline.Candidates.recipes", lambda _: [])
     worker.order(operations.rebuild)
     status = worker.build()
     assert status["engine"] is None and "on new samples" in str(status["events"])
@@ -141,18 +141,18 @@ def test_invariant_5_an_engine_is_warmed_and_spot_checked_before_it_is_visible(
 ):
     events, warm, close = [], LoadedRoute.warm, LoadedRoute.close
     worker = tuned()
-    lane = worker.tuner.lanes[0]
+    state = worker.tuner.states[0]
 
     def noting(name, method):
-        return lambda route: (events.append((name, lane.live.loaded is route)), method(route))
+        return lambda route: (events.append((name, state.live.loaded is route)), method(route))
 
     with monkeypatch.context() as patch:
         patch.setattr(LoadedRoute, "warm", noting("warm", warm))
         patch.setattr(LoadedRoute, "close", noting("close", close))
-        old = lane.live.loaded
+        old = state.live.loaded
         reload(worker)
         worker.tuner.follow()
-    assert events == [("warm", False), ("close", False)] and lane.live.loaded is not old
+    assert events == [("warm", False), ("close", False)] and state.live.loaded is not old
 
     other = rig("Text")
     forward = other.tuner.interceptors[0]._forward
@@ -170,11 +170,11 @@ def test_invariant_7_memory_and_disk_are_bounded(rig, monkeypatch):
     for _ in range(4):
         worker.send(400, lambda: worker.make_call(length=draw.randint(1, 300)))
         sizes.append(usage(worker.tuner.model.store.documents.blobs, "models")[0])
-    (lane,) = worker.tuner.lanes
-    assert max(sizes) < 220_000 and len(lane.counts) <= 64
+    (state,) = worker.tuner.states
+    assert max(sizes) < 220_000 and len(state.counts) <= 64
     for _ in range(3 * PENDING_CALLS):  # with the background loop stuck
         worker.check(length=draw.randint(300, 900))
-    assert len(lane.pending) <= PENDING_CALLS
+    assert len(state.pending) <= PENDING_CALLS
 
 
 WRITER = """
@@ -239,7 +239,8 @@ def test_a_crashing_candidate_does_not_end_the_others(rig, monkeypatch):
 
     monkeypatch.setattr("servetune.tuning.trial.subprocess.run", first_one_dies)
     monkeypatch.setattr(
-        "servetune.tuning.pipeline.Workshop.recipes", lambda _: recipes("onnxruntime", None, [])[:2]
+        "servetune.tuning.pipeline.Candidates.recipes",
+        lambda _: recipes("onnxruntime", None, [])[:2],
     )
     found = candidates(rig("Classifier").tune())
     assert "SIGSEGV" in found["int8-smoothed"]["reason"] and found["fp32"]["published"]

@@ -14,9 +14,9 @@ from support.rig import Rig
 
 def test_pin_unpin_and_reload_reach_every_worker(tuned):
     first, second = tuned(), tuned()
-    engine, loaded = first.check(), second.tuner.lanes[0].live.loaded
+    engine, loaded = first.check(), second.tuner.states[0].live.loaded
     first.order(operations.reload, others=[second])
-    assert second.tuner.lanes[0].live.loaded is not loaded
+    assert second.tuner.states[0].live.loaded is not loaded
     first.order(operations.pin, "original", others=[second])
     assert first.check() == second.check() == "original" and "Pinned" in first.status()["why"]
     first.order(operations.unpin, others=[second])
@@ -62,7 +62,7 @@ def test_purge_deletes_the_samples_which_were_private(tuned):
     assert {stat.S_IMODE(path.stat().st_mode) for path in samples} == {0o600}
     assert f"Deleted {len(samples)} samples" in worker.order(operations.purge)
     assert not list(worker.home.glob("models/*/traffic/*/samples/*"))
-    assert not worker.tuner.lanes[0].probes and worker.check() != "original"
+    assert not worker.tuner.states[0].probes and worker.check() != "original"
 
 
 def test_an_earlier_purge_does_not_make_a_new_worker_delete_samples(tuned, rig, monkeypatch):

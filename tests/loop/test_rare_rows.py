@@ -39,7 +39,7 @@ def test_a_full_sample_keeps_rare_outcomes_and_the_means_stay_fair(rig, monkeypa
     only(monkeypatch, "int8-dynamic")
     worker = rig("Fraud", precisions=["int8"], search_time=0, max_samples=400)
     worker.send(8000, rate=0.004)
-    traffic = worker.tuner.model.traffic(worker.tuner.lanes[0].id)
+    traffic = worker.tuner.model.traffic(worker.tuner.states[0].id)
     stored = [decode_sample(traffic.sample(entry)) for entry in traffic.entries()]
     frauds = sum(int(sample.inputs[0][0, 0] > 1000) for sample in stored)
     assert frauds >= 12 and len(stored) <= 410  # by chance alone, 1.6 of the 32
@@ -89,7 +89,7 @@ def test_close_calls_go_to_the_original_within_their_budget(rig, smooth_home):
         worker.send(3)
         draw = torch.Generator().manual_seed(5)
         flips[budget] = differing(worker, [traps.Smooth.call(draw) for _ in range(4000)], top)
-        counted[budget] = worker.tuner.lanes[0].fallbacks["close call"]
+        counted[budget] = worker.tuner.states[0].fallbacks["close call"]
         assert counted[budget] <= budget * 4003
         worker.step()
     assert flips[0] >= 10 and flips[0.03] <= 2 and counted[0.002] > 0
@@ -155,7 +155,7 @@ def test_shadow_checks_favour_a_rare_outcome(rig, monkeypatch):
     """The fault: one fraud in two is missed, narrowly. Even checks would meet four frauds."""
     worker = rig("Fraud", shadow_share=0.02, shadow_budget=1)
     worker.tune(600, rate=0.02)
-    runner = worker.tuner.lanes[0].live.loaded.runner
+    runner = worker.tuner.states[0].live.loaded.runner
     sound = runner.run
 
     def faulty(inputs, shapes, then):

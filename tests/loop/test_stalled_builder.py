@@ -53,7 +53,7 @@ from servetune.tuning.job.limits import Deadline
 
 device_lock._IDLE_PATIENCE, device_lock._POLL = 0.5, 0.05
 folder = pathlib.Path(sys.argv[1])
-mine = device_lock.Turn(folder / "device.lock", lambda stage: print(stage, flush=True))
+mine = device_lock.DeviceLock(folder / "device.lock", lambda stage: print(stage, flush=True))
 mine.take()
 with mine.initializing(folder, 60, Deadline(60), print):
     input()

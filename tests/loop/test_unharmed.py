@@ -100,11 +100,11 @@ def test_a_switch_that_is_set_for_one_call_sends_that_call_to_the_original(name,
 def test_a_check_that_waits_for_the_engine_still_decides_who_answers(tuned, length):
     """As on a GPU. The engine declines the longer call before the check is reached."""
     worker = tuned()
-    (interceptor,), (lane,) = worker.tuner.interceptors, worker.tuner.lanes
+    (interceptor,), (state,) = worker.tuner.interceptors, worker.tuner.states
     interceptor._checks_late = True
     hooks = [m.mix.register_forward_hook(lambda *io: -io[2]) for m in (worker.model, worker.plain)]
     assert worker.check(length=length) == worker.check(length=length) == "original"
-    assert not lane.pending and lane.fallbacks[HOOKED] == interceptor.passed[HOOKED] == 1
+    assert not state.pending and state.fallbacks[HOOKED] == interceptor.passed[HOOKED] == 1
     for hook in hooks:
         hook.remove()
     assert worker.check() != "original"

@@ -62,7 +62,7 @@ def test_it_is_tuned_and_answers_as_before(rig, tmp_path, name, device):
     for body in bodies[:10]:
         found, expected = (tree_leaves(each.answer(body)) for each in (worker.holder, plain))
         np.testing.assert_allclose(found, expected, atol=0.02, rtol=0.02)
-    assert worker.tuner.lanes[0].engine_calls >= 8
+    assert worker.tuner.states[0].engine_calls >= 8
 
 
 @pytest.mark.gpu

@@ -118,7 +118,7 @@ def test_an_engine_for_a_requests_key_is_hidden_and_purged_and_the_models_own_st
     worker = serve(rig, Keyed)
     worker.tune(make=own)
     assert "batch.pixel-values" in described(worker)["engine"]["routes"][0]["call"]
-    assert worker.tuner.lanes[0].id == "a70ab606a403"  # as released
+    assert worker.tuner.states[0].id == "a70ab606a403"  # as released
     assert MARKER in json.dumps(worker.tune(300, CALLS["key"]))
     assert described(worker)["state"] == "tuned" and MARKER not in json.dumps(described(worker))
 
@@ -158,7 +158,7 @@ def test_what_an_earlier_release_quoted_goes_from_every_document_and_log(tuned):
         signature="s", module="m", label="l", precision="p", verdict="failed", reason=quote
     )
     build = Build(trigger="t", started=0, reason=quote, candidates=(failed,))
-    attempts = dict.fromkeys(("s", worker.tuner.lanes[0].id), Attempt(reason=quote, final=True))
+    attempts = dict.fromkeys(("s", worker.tuner.states[0].id), Attempt(reason=quote, final=True))
     worker.store.record(lambda ledger: ledger.finishing(build).but(attempts=attempts))
     worker.store.note(f"Build finished: {quote}")
     beat = gone.tuner.heartbeat

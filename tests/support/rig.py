@@ -14,7 +14,7 @@ from servetune.control.status import model_status
 from servetune.model.discovery import find_modules
 from servetune.serving.tuner import Deployment, Tuner
 from servetune.tuning.builder import run_tasks
-from servetune.tuning.candidates import Workshop
+from servetune.tuning.candidates import Candidates
 from servetune.tuning.job.journal import Journal
 from support import zoo
 
@@ -166,24 +166,24 @@ class Rig:
     def close(self):
         self.tuner.launcher.stop()
         if self.tuner.target:
-            self.tuner.adopter.drop(self.tuner.lanes)
+            self.tuner.adopter.drop(self.tuner.states)
 
 
 def only(monkeypatch, *labels):
     """Have builds try just these candidates, in this order."""
-    usual = Workshop.recipes
+    usual = Candidates.recipes
 
-    def chosen(workshop):
-        return [recipe for label in labels for recipe in usual(workshop) if recipe.label == label]
+    def chosen(maker):
+        return [recipe for label in labels for recipe in usual(maker) if recipe.label == label]
 
-    monkeypatch.setattr(Workshop, "recipes", chosen)
+    monkeypatch.setattr(Candidates, "recipes", chosen)
 
 
 def timed(monkeypatch, **milliseconds):
     """Have races end with these times: the `original`'s, and each label's, with `_` for `-`."""
 
     class Rigged:
-        def __init__(self, study, routes, threads):
+        def __init__(self, samples, routes, threads):
             self.labels = ["original", *(r.route.label.replace("-", "_") for r in routes)]
 
         def results(self):

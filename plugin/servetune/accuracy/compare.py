@@ -78,7 +78,7 @@ def compare_row(
 def distances(
     rules: Sequence[Rule], original: Answer, candidate: Sequence[np.ndarray], worst: bool = False
 ) -> list[float]:
-    """For each output, the error of a whole call in spreads: its median row's, or its `worst`.
+    """For each output, a call's error in standard deviations: its median row's, or its `worst`.
 
     Infinite where there is a fault. This is the check for a handful of calls, too few for the
     gate: corners and spot checks.

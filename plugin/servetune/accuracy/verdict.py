@@ -18,7 +18,7 @@ RULES = 2
 again."""
 DECISIVE_ROWS = 1000
 SAME = 0.05
-"""In spreads, the most that a row may be off and still be the same answer."""
+"""In standard deviations, the most that a row may be off and still be the same answer."""
 _FEWEST_ROWS = 32
 _GATE_Z = 2.33
 _SHADOW_Z = 3.7  # a serving engine is looked at again and again

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from servetune.backends import ONNXRUNTIME, TENSORRT
-from servetune.backends.onnxruntime import convert as for_onnxruntime
+from servetune.backends.onnx import quantizing as for_onnxruntime
 from servetune.backends.tensorrt import convert as for_tensorrt
 from servetune.backends.tensorrt.build import BuildOptions, check_options
 from servetune.backends.tensorrt.library import load_library

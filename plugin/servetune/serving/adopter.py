@@ -20,7 +20,7 @@ from servetune.model.memory import release_memory, require_memory
 from servetune.model.route import LoadedRoute
 from servetune.model.structure import Node, structure_id
 from servetune.serving.faults import log
-from servetune.serving.signature_state import Lane, Live
+from servetune.serving.signature_state import Live, SignatureState
 from servetune.serving.target import Target
 from servetune.settings import Settings
 from servetune.store.manifests import Ban, Current, Engine
@@ -40,7 +40,7 @@ class Probe(NamedTuple):
 
 
 class Adopter:
-    """One thread calls it. Requests see only the assignment to `Lane.live`."""
+    """One thread calls it. Requests see only the assignment to `SignatureState.live`."""
 
     def __init__(
         self,
@@ -56,22 +56,22 @@ class Adopter:
         self.reloads = self.followed = 0
         self.problem: str | None = None
         self._loaded: dict[str, LoadedRoute] = {}
-        """By signature. One that no lane has passed yet waits here for its first call."""
+        """By signature. One that no spot check has passed yet waits here for its first call."""
         self._replayed_for: weakref.WeakSet[LoadedRoute] = weakref.WeakSet()
         self._failed: tuple[object, int, float] = None, 0, 0.0
 
-    def follow(self, current: Current, lanes: Sequence[Lane]) -> None:
+    def follow(self, current: Current, states: Sequence[SignatureState]) -> None:
         wanted = current.serving(self._settings.mode)
         if wanted is None or (self.engine and current.banned(self.engine.id)):
-            self.drop(lanes, but={route.id for route in wanted.routes} if wanted else ())
+            self.drop(states, but={route.id for route in wanted.routes} if wanted else ())
         key = wanted and wanted.id, current.reloads
         if wanted is None:
             self.reloads, self.problem = current.reloads, None
-        elif (wanted, current.reloads) == (self.engine, self.reloads) and self._all_live(lanes):
+        elif (wanted, current.reloads) == (self.engine, self.reloads) and self._all_live(states):
             self.problem = None
         elif key != self._failed[0] or time.monotonic() >= self._failed[2]:
             try:
-                self._adopt(wanted, lanes, afresh=current.reloads != self.reloads)
+                self._adopt(wanted, states, afresh=current.reloads != self.reloads)
             except Exception as error:
                 tries = self._failed[1] + 1 if key == self._failed[0] else 1
                 pause = min(_FIRST_RETRY * 2 ** min(tries - 1, 20), _LONGEST_RETRY)
@@ -85,10 +85,10 @@ class Adopter:
             self.reloads, self.problem, self._failed = current.reloads, None, (None, 0, 0.0)
         self.followed = current.number
 
-    def _all_live(self, lanes: Sequence[Lane]) -> bool:
-        return all(lane.live or lane.id not in self._loaded for lane in lanes)
+    def _all_live(self, states: Sequence[SignatureState]) -> bool:
+        return all(state.live or state.id not in self._loaded for state in states)
 
-    def _adopt(self, engine: Engine, lanes: Sequence[Lane], afresh: bool) -> None:
+    def _adopt(self, engine: Engine, states: Sequence[SignatureState], afresh: bool) -> None:
         reusable = {} if afresh else {old.route.id: old for old in self._loaded.values()}
         loaded: dict[str, LoadedRoute] = {}
         try:
@@ -103,59 +103,61 @@ class Adopter:
                 memory = self._settings.engine_memory
                 loaded[key] = LoadedRoute(route, folder, self._device, self._threads, memory)
                 loaded[key].warm()
-            swaps = [(lane, self._live(lane, engine, loaded.get(lane.id))) for lane in lanes]
+            swaps = [(state, self._live(state, engine, loaded.get(state.id))) for state in states]
         except BaseException:
             _close(set(loaded.values()) - set(self._loaded.values()))
             raise
-        for lane, live in swaps:
-            lane.forced_misses = _FORCED_MISSES
-            lane.live = live
-            lane.decisions = live.loaded.decisions if live else lane.decisions
+        for state, live in swaps:
+            state.forced_misses = _FORCED_MISSES
+            state.live = live
+            state.decisions = live.loaded.decisions if live else state.decisions
         if self.engine is None or self.engine.id != engine.id or afresh:
             log.info("servetune: adopted engine %s (%s)", engine.id, engine.routes[0].label)
         old, self._loaded, self.engine = self._loaded, loaded, engine
         _close(set(old.values()) - set(loaded.values()))
 
-    def drop(self, lanes: Sequence[Lane], but: Collection[str] = ()) -> None:
+    def drop(self, states: Sequence[SignatureState], but: Collection[str] = ()) -> None:
         """Go back to the original, except for the routes with these ids."""
         old = self._loaded
         self._loaded = {key: one for key, one in old.items() if one.route.id in but}
-        for lane in lanes:
-            if lane.id not in self._loaded:
-                lane.live = None
+        for state in states:
+            if state.id not in self._loaded:
+                state.live = None
         self.engine = None
         _close(set(old.values()) - set(self._loaded.values()))
 
     def maintain(self) -> bool:
         return any(loaded.runner.maintain() for loaded in self._loaded.values())
 
-    def _live(self, lane: Lane, engine: Engine, loaded: LoadedRoute | None) -> Live | None:
+    def _live(
+        self, state: SignatureState, engine: Engine, loaded: LoadedRoute | None
+    ) -> Live | None:
         """None until there is an answer of this worker's own to check the route against."""
         if loaded is None:
             return None
-        if lane.live and lane.live.loaded is loaded:
-            return lane.live._replace(engine=engine.id)
-        recent = [Probe(c.inputs, c.result or (), c.outputs) for c in list(lane.probes)]
+        if state.live and state.live.loaded is loaded:
+            return state.live._replace(engine=engine.id)
+        recent = [Probe(c.inputs, c.result or (), c.outputs) for c in list(state.probes)]
         result = _spot_check(loaded, recent)
-        if result is None and (lane.live or not recent) and loaded not in self._replayed_for:
+        if result is None and (state.live or not recent) and loaded not in self._replayed_for:
             self._replayed_for.add(loaded)
-            result = _spot_check(loaded, self._replayed(lane))
-        if result is None and recent and lane.fallbacks:
-            lane.probes.clear()  # all were turned away: have the next calls recorded instead
+            result = _spot_check(loaded, self._replayed(state))
+        if result is None and recent and state.fallbacks:
+            state.probes.clear()  # all were turned away: have the next calls recorded instead
         return (
             None if result is None else Live(engine.id, loaded, result, loaded.route.speedup or 1.0)
         )
 
-    def _replayed(self, lane: Lane) -> list[Probe]:
+    def _replayed(self, state: SignatureState) -> list[Probe]:
         """The original's answers, here and now, to stored samples."""
-        traffic = self._model.traffic(lane.id)
+        traffic = self._model.traffic(state.id)
         stored = []
         with contextlib.suppress(OSError):
             for entry in sorted(traffic.entries(), key=lambda entry: -entry.time)[:_PROBES]:
                 with contextlib.suppress(Damaged):
                     stored.append(decode_sample(traffic.sample(entry) or b"").inputs)
         calls = [[tensor.to(self._device) for tensor in inputs] for inputs in stored]
-        return [Probe(inputs, *lane.replay(inputs)) for inputs in calls]
+        return [Probe(inputs, *state.replay(inputs)) for inputs in calls]
 
 
 def _spot_check(loaded: LoadedRoute, probes: Sequence[Probe]) -> Node | None:

@@ -14,7 +14,7 @@ _UNCHANGED_EVERY = 10.0
 _URGENT = ("target", "engine", "reloads", "followed", "purges", "problem")
 
 
-class Pulse:
+class HeartbeatWriter:
     def __init__(self, first: Heartbeat) -> None:
         self._written = first
 
@@ -35,12 +35,12 @@ def _passed(interceptors: Sequence[Interceptor]) -> Counter[str]:
 
 def counted(beat: Heartbeat, interceptors: Sequence[Interceptor]) -> Heartbeat:
     """The heartbeat, with who has answered the calls so far."""
-    lanes = [lane for i in interceptors for lane in list(i.lanes.values())]
+    states = [state for i in interceptors for state in list(i.states.values())]
     passed = _passed(interceptors)
     return beat.but(
-        calls=passed.total() + sum(lane.calls for lane in lanes),
-        engine_calls=sum(lane.engine_calls for lane in lanes),
-        fallbacks=dict(sum((Counter(dict(lane.fallbacks)) for lane in lanes), passed)),
+        calls=passed.total() + sum(state.calls for state in states),
+        engine_calls=sum(state.engine_calls for state in states),
+        fallbacks=dict(sum((Counter(dict(state.fallbacks)) for state in states), passed)),
     )
 
 
@@ -54,5 +54,5 @@ def obstacle(
     blocked = _passed(interceptors)
     for recorder in recorders:
         if recorder.obstacle:
-            blocked[recorder.obstacle] += recorder.lane.calls
+            blocked[recorder.obstacle] += recorder.state.calls
     return blocked.most_common(1)[0][0] if blocked.total() > calls / 2 else None

@@ -20,7 +20,7 @@ from servetune.model.structure import build, flatten, flatten_call
 from servetune.model.watch import Watch
 from servetune.serving.faults import Faults
 from servetune.serving.gradients import differentiable
-from servetune.serving.signature_state import Capture, Lane, Live, capture, copies
+from servetune.serving.signature_state import Capture, Live, SignatureState, capture, copies
 from servetune.serving.stopwatch import Stopwatch
 from servetune.traffic.drift import CLOSE_CALL
 from servetune.traffic.layout import Shapes
@@ -37,7 +37,7 @@ _MISS_WEIGHT = 16  # a call that was turned away is this much more likely to be 
 class _Miss(NamedTuple):
     """A call that is left to the original."""
 
-    lane: Lane
+    state: SignatureState
     reason: str
     inputs: list[Tensor]
     """Copies, if the call is to be recorded: the original may change its arguments."""
@@ -72,10 +72,10 @@ class Interceptor:
         """Of whoever answered last."""
         self._parameters = list(module.parameters())
         self._random = Random().random  # the handler's own random numbers stay as they were
-        self.lanes: dict[object, Lane] = {}
+        self.states: dict[object, SignatureState] = {}
         """By structure and autocast state."""
         self.passed: defaultdict[str, int] = defaultdict(int)
-        """Calls that reached no lane, by reason."""
+        """Calls that were given no signature, by reason."""
 
     def install(self) -> None:
         vars(self.module)["forward"] = self
@@ -111,9 +111,9 @@ class Interceptor:
         miss = None
         try:
             tensors: list[Tensor] = []
-            lane = self._lane(args, kwargs, tensors)
-            if lane is not None:
-                result = self._route(lane, tensors)
+            state = self._state(args, kwargs, tensors)
+            if state is not None:
+                result = self._route(state, tensors)
                 if type(result) is not _Miss:
                     return result
                 miss = result
@@ -123,52 +123,56 @@ class Interceptor:
         result = self._forward(*args, **kwargs)
 
         if miss is not None:
-            miss.lane.engine_errors += miss.reason is ENGINE_ERROR
-            if miss.weight and (miss.inputs or miss.lane.decisions):
+            miss.state.engine_errors += miss.reason is ENGINE_ERROR
+            if miss.weight and (miss.inputs or miss.state.decisions):
                 with self._board.faults.border("recording"):
                     self._record(miss, tensors, result)
         return result
 
     def _record(self, miss: _Miss, tensors: list[Tensor], result: Any) -> None:
-        lane, inputs, weight = miss.lane, miss.inputs, miss.weight
+        state, inputs, weight = miss.state, miss.inputs, miss.weight
         outputs: list[Tensor] = []
         node = flatten(result, outputs)
-        if (decisions := lane.decisions) and decisions.suits(outputs) and self._synchronized():
+        if (decisions := state.decisions) and decisions.suits(outputs) and self._synchronized():
             fetched = decisions.fetch(tensors, outputs)
             self._synchronized()
-            weight *= lane.weigh(decisions.read(fetched))
-            if not inputs and lane.has_room and lane.wants(miss.draw, weight):
+            weight *= state.weigh(decisions.read(fetched))
+            if not inputs and state.has_room and state.wants(miss.draw, weight):
                 inputs = copies(tensors)  # if the module changed them, no engine will be built
         if inputs and miss.reason is CLOSE_CALL:
             # The gate takes answered calls first, and these are no fair sample.
-            lane.keep(capture(inputs, [], None, miss.draw)._replace(weight=weight))
+            state.keep(capture(inputs, [], None, miss.draw)._replace(weight=weight))
         elif inputs:
-            lane.keep(capture(inputs, copies(outputs), node, miss.draw)._replace(weight=weight))
+            state.keep(capture(inputs, copies(outputs), node, miss.draw)._replace(weight=weight))
 
-    def _lane(self, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Lane | None:
+    def _state(
+        self, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> SignatureState | None:
         board = self._board
         if board.bypass or torch._C._get_tracing_state():
             return None
-        lane: Lane | str | None = board.off
-        if lane is None and (self._changed or not self._checks_late):
-            lane = self._check()
-        if lane is None:
+        state: SignatureState | str | None = board.off
+        if state is None and (self._changed or not self._checks_late):
+            state = self._check()
+        if state is None:
             kind = self._device_type
             autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
             key = flatten_call(args, kwargs, tensors), autocast
-            lane = self.lanes.get(key) or self._open(*key)
+            state = self.states.get(key) or self._open(*key)
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-                lane = "the handler needs gradients of the module's inputs"
-        if isinstance(lane, str):
-            self.passed[lane] += 1
+                state = "the handler needs gradients of the module's inputs"
+        if isinstance(state, str):
+            self.passed[state] += 1
             return None
-        return lane
+        return state
 
     def _check(self) -> str | None:
         reason = self._changed = self.watch.check()
         return reason
 
-    def _open(self, arguments: structure.Node, autocast: torch.dtype | None) -> Lane | str:
+    def _open(
+        self, arguments: structure.Node, autocast: torch.dtype | None
+    ) -> SignatureState | str:
         leaves = [leaf for _, leaf in structure.leaves(arguments)]
         devices = {leaf[3] for leaf in leaves if leaf[0] == structure.TENSOR}
         if kind := structure.opaque(arguments):
@@ -177,7 +181,7 @@ class Interceptor:
             return "the module is called with no tensor"
         if devices != {self._device}:
             return "the module's inputs are not all on its own device"
-        if len(self.lanes) >= MAX_SIGNATURES:
+        if len(self.states) >= MAX_SIGNATURES:
             return f"the module is called in more than {MAX_SIGNATURES} different ways"
         inner = unwrapped(self.module)
         signature = Signature(
@@ -188,47 +192,49 @@ class Interceptor:
             ),
             autocast=autocast and structure.dtype_name(autocast),
         )
-        lane = Lane(signature, arguments, self._forward, self.watch, self._board.close_calls)
-        return self.lanes.setdefault((arguments, autocast), lane)
+        state = SignatureState(
+            signature, arguments, self._forward, self.watch, self._board.close_calls
+        )
+        return self.states.setdefault((arguments, autocast), state)
 
-    def _route(self, lane: Lane, tensors: list[Tensor]) -> Any:
+    def _route(self, state: SignatureState, tensors: list[Tensor]) -> Any:
         """The engine's result, or a `_Miss`."""
         shapes = tuple([tensor.shape for tensor in tensors])
-        lane.calls += 1
-        lane.counts[shapes] += 1
+        state.calls += 1
+        state.counts[shapes] += 1
         draw = self._random()
-        wanted = draw >= lane.least_draw or lane.counts[shapes] == 1
-        live, reason, weight = lane.live, NO_ENGINE, 1.0
+        wanted = draw >= state.least_draw or state.counts[shapes] == 1
+        live, reason, weight = state.live, NO_ENGINE, 1.0
         if live is not None:
             try:
-                result = self._serve(lane, live, tensors, shapes, draw, wanted)
+                result = self._serve(state, live, tensors, shapes, draw, wanted)
             except Declined as declined:
                 reason = declined.args[0]
                 if reason is not CLOSE_CALL:
                     draw, weight = (
-                        (math.inf, 1.0) if lane.forced_misses > 0 else (draw, _MISS_WEIGHT)
+                        (math.inf, 1.0) if state.forced_misses > 0 else (draw, _MISS_WEIGHT)
                     )
-                    lane.forced_misses -= 1
-                    wanted = wanted or lane.wants(draw, weight)
+                    state.forced_misses -= 1
+                    wanted = wanted or state.wants(draw, weight)
             except Exception as error:  # noqa: BLE001 - tuning never fails a request
                 reason = ENGINE_ERROR
                 self._board.faults.note("running the engine", error)
             else:
-                lane.engine_calls += 1
+                state.engine_calls += 1
                 self._speedup = live.speedup
                 if announce := self._board.announce:
                     announce(live.engine)
                 return result
         if self._checks_late and (changed := self._check()):
-            lane.fallbacks[changed] += 1
-            return _Miss(lane, changed, [], draw, 0.0)  # its answer would mislead the builder
-        lane.fallbacks[reason] += 1
-        wanted = (wanted or not lane.probes) and lane.has_room
-        return _Miss(lane, reason, copies(tensors) if wanted else [], draw, weight)
+            state.fallbacks[changed] += 1
+            return _Miss(state, changed, [], draw, 0.0)  # its answer would mislead the builder
+        state.fallbacks[reason] += 1
+        wanted = (wanted or not state.probes) and state.has_room
+        return _Miss(state, reason, copies(tensors) if wanted else [], draw, weight)
 
     def _serve(
         self,
-        lane: Lane,
+        state: SignatureState,
         live: Live,
         inputs: list[Tensor],
         shapes: Shapes,
@@ -239,7 +245,7 @@ class Interceptor:
         decisions, shadow_draw, shadow_share = (
             live.loaded.decisions,
             self._random(),
-            lane.shadow_share,
+            state.shadow_share,
         )
         sample: Capture | None = None
         shadow: Capture | None = None
@@ -249,7 +255,7 @@ class Interceptor:
             nonlocal sample, shadow
             if self._checks_late and (changed := self._check()):
                 raise Declined(changed)
-            if wanted and lane.has_room:
+            if wanted and state.has_room:
                 sample = capture(copies(inputs), [], None, draw)
             if shadow_draw < shadow_share:
                 shadow = capture(copies(inputs), copies(outputs))
@@ -257,24 +263,24 @@ class Interceptor:
             given = outputs
             if torch.is_grad_enabled():
                 kept = copies(inputs)
-                given = differentiable(outputs, self._parameters, lambda: lane.replay(kept)[1])
+                given = differentiable(outputs, self._parameters, lambda: state.replay(kept)[1])
             return build(live.result, iter(given)), outputs, fetched
 
         result, outputs, fetched = live.loaded.run(inputs, shapes, deliver)
         seen, weight = None, 1.0
         if fetched:
             seen = decisions.read(fetched)
-            if lane.close_calls and lane.close_calls.takes(seen.clearance):
+            if state.close_calls and state.close_calls.takes(seen.clearance):
                 raise Declined(CLOSE_CALL)
-            weight = lane.weigh(seen)
-        if weight > 1 and (sample or (lane.has_room and lane.wants(draw, weight))):
+            weight = state.weigh(seen)
+        if weight > 1 and (sample or (state.has_room and state.wants(draw, weight))):
             sample = (sample or capture(copies(inputs), [], None, draw))._replace(weight=weight)
         if shadow_share <= shadow_draw < shadow_share * _MOST_FAVOURED:
-            oddness = lane.oddness(shapes, seen, weight)
+            oddness = state.oddness(shapes, seen, weight)
             if shadow_draw < shadow_share * oddness:
                 shadow = capture(copies(inputs), copies(outputs))._replace(weight=oddness)
         if sample:
-            lane.keep(sample)
+            state.keep(sample)
         if shadow:
-            lane.shadows.append((live, shadow))
+            state.shadows.append((live, shadow))
         return result

@@ -1,4 +1,4 @@
-"""Writes one lane's samples and shape counts to the store, off the request path."""
+"""Writes one signature's samples and shape counts to the store, off the request path."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from servetune.model.answers import answer
 from servetune.model.decisions import Decisions
 from servetune.model.structure import Node, has_words, opaque, output_names, structure_id, to_numpy
 from servetune.policy import Drift, Traffic
-from servetune.serving.signature_state import PENDING_BYTES, PENDING_CALLS, Capture, Lane
+from servetune.serving.signature_state import PENDING_BYTES, PENDING_CALLS, Capture, SignatureState
 from servetune.settings import Settings
 from servetune.store.manifests import Outputs
 from servetune.store.pace import Pace
@@ -36,14 +36,14 @@ _SLACK = 0.02  # of the caps, by which the sample may pass them before it is sor
 class Recorder:
     def __init__(
         self,
-        lane: Lane,
+        state: SignatureState,
         store: TrafficStore,
         settings: Settings,
         worker: str,
         fingerprint: str,
         pace: Pace,
     ) -> None:
-        self.lane, self._store, self._settings = lane, store, settings
+        self.state, self._store, self._settings = state, store, settings
         self._worker, self._fingerprint, self._pace = worker, fingerprint, pace
         self._taken: list[Capture] = []
         self._random = random.Random()
@@ -62,7 +62,7 @@ class Recorder:
         self._listed = self._counted = -math.inf
         self._listed_calls = self._counted_calls = -1
         self._fresh_since: float | None = None
-        self._has_words = has_words(lane.arguments, lane.forward)
+        self._has_words = has_words(state.arguments, state.forward)
         self._result: tuple[Node | None, str] = None, ""
         self.problem: str | None = None
         self._exceeded: str | None = None
@@ -72,7 +72,7 @@ class Recorder:
 
     def traffic(self) -> Traffic:
         repeats = self._calls_at_repeat - self._calls_at_new_row
-        return Traffic(self.lane.id, self._entries, self.drift, max(0, repeats))
+        return Traffic(self.state.id, self._entries, self.drift, max(0, repeats))
 
     @property
     def obstacle(self) -> str | None:
@@ -83,32 +83,32 @@ class Recorder:
 
     @property
     def _withheld(self) -> bool:
-        return self._has_words and self.lane.calls - self._calls_at_purge < _WORD_CALLS
+        return self._has_words and self.state.calls - self._calls_at_purge < _WORD_CALLS
 
     def take(self) -> None:
-        """Empty the lane. This needs no store, so it goes on while there is none."""
-        lane = self.lane
+        """Take the pending calls. This needs no store, so it goes on while there is none."""
+        state = self.state
         if self._withheld:
             return
-        self._taken = [lane.pending.popleft() for _ in range(len(lane.pending))]
+        self._taken = [state.pending.popleft() for _ in range(len(state.pending))]
         for captured in self._taken:
             self._keep_probe(captured)
-        if lane.probes and not self.output_names and not self.problem:
+        if state.probes and not self.output_names and not self.problem:
             self._learn_outputs()
-        lane.room_bytes, lane.room = PENDING_BYTES, 0 if self.problem else _REPETITIVE_ROOM
-        if len(lane.counts) > MAX_SHAPES:
-            for shapes, _ in Counter(dict(lane.counts)).most_common()[MAX_SHAPES // 2 :]:
-                del lane.counts[shapes]
+        state.room_bytes, state.room = PENDING_BYTES, 0 if self.problem else _REPETITIVE_ROOM
+        if len(state.counts) > MAX_SHAPES:
+            for shapes, _ in Counter(dict(state.counts)).most_common()[MAX_SHAPES // 2 :]:
+                del state.counts[shapes]
                 self._window_counts.pop(shapes, None)
 
     def step(self) -> None:
-        """Store what was taken, and tell the lane what to record next."""
-        lane, now, pace = self.lane, time.monotonic(), self._pace
+        """Store what was taken, and tell the request thread what to record next."""
+        state, now, pace = self.state, time.monotonic(), self._pace
         captures, self._taken = self._taken, []
         if self._withheld or self.problem:
             return
         every = max(pace.listing, pace.per_sample * len(self._entries))
-        if now - self._listed > every * (10 if lane.calls == self._listed_calls else 1):
+        if now - self._listed > every * (10 if state.calls == self._listed_calls else 1):
             self._list()
         stored = sum(map(self._write, captures))
         if self._room < 0:
@@ -116,9 +116,9 @@ class Recorder:
         if stored or len(captures) >= _REPETITIVE_ROOM:
             self._repetitive = stored * 10 < len(captures)
         if not self._repetitive:
-            lane.room = PENDING_CALLS
+            state.room = PENDING_CALLS
         gap = reservoir.priority(time.time(), 1 / math.e) - self._threshold
-        lane.least_draw = 0.0 if self._wants_all() else math.exp(-math.exp(min(gap, 50)))
+        state.least_draw = 0.0 if self._wants_all() else math.exp(-math.exp(min(gap, 50)))
         if now - self._counted > pace.counts:
             self.write_counts()
 
@@ -132,33 +132,33 @@ class Recorder:
         else:
             captured.wait()
             self._batched &= is_batched(t.shape for t in (*captured.inputs, *captured.outputs))
-            if captured.size * (len(self.lane.probes) + 1) > _PROBE_BYTES and self.lane.probes:
-                self.lane.probes.popleft()
-            self.lane.probes.append(captured)
+            if captured.size * (len(self.state.probes) + 1) > _PROBE_BYTES and self.state.probes:
+                self.state.probes.popleft()
+            self.state.probes.append(captured)
 
     def _learn_outputs(self) -> None:
         """Enough to tell outcomes apart, until an engine brings the builder's own rules."""
-        lane = self.lane
-        result = lane.probes[-1].result or ()
+        state = self.state
+        result = state.probes[-1].result or ()
         names = self.output_names = output_names(result)
-        probes = [probe for probe in lane.probes if probe.result == result]
+        probes = [probe for probe in state.probes if probe.result == result]
         arrays = [to_numpy(tensor) for tensor in probes[-1].inputs]
-        mask = find_mask(lane.signature.names, arrays) if self._batched else None
-        if lane.decisions is None and all(t.numel() for probe in probes for t in probe.outputs):
+        mask = find_mask(state.signature.names, arrays) if self._batched else None
+        if state.decisions is None and all(t.numel() for probe in probes for t in probe.outputs):
             kinds = {k: kind for k, kind in self._settings.gate.outputs.items() if k in names}
             answers = [answer(p.inputs, p.outputs, self._batched, mask) for p in probes]
             rules = infer_rules(names, answers, kinds)
             outputs = Outputs(
                 structure="", dtypes=(), rules=rules, batched=self._batched, mask=mask
             )
-            lane.decisions = Decisions(outputs)
+            state.decisions = Decisions(outputs)
 
     def _list(self) -> None:
         """Merge with what the other workers have stored."""
-        self._listed, self._listed_calls = time.monotonic(), self.lane.calls
+        self._listed, self._listed_calls = time.monotonic(), self.state.calls
         entries = self._store.entries()
         if entries:
-            self._store.put_signature(self.lane.signature)
+            self._store.put_signature(self.state.signature)
         if len(entries) < len(self._entries) / 2:
             self._seen_rows.clear()  # purged or lost: the same rows are welcome again
         self._select(entries)
@@ -190,7 +190,7 @@ class Recorder:
         arrays = [to_numpy(tensor) for tensor in inputs]
         shapes = tuple(array.shape for array in arrays)
         batched = self._batched and is_batched(shapes)
-        hashes = row_hashes(arrays, find_mask(self.lane.signature.names, arrays), batched)
+        hashes = row_hashes(arrays, find_mask(self.state.signature.names, arrays), batched)
         if len(hashes) > self._settings.max_samples:
             self._exceeded = "max_samples"
             return False
@@ -198,9 +198,9 @@ class Recorder:
         new = {row for row in hashes if self._seen_rows.get(row, expired) <= expired}
         kind = shape_class(shapes)
         if new:
-            self._calls_at_new_row = self.lane.calls
+            self._calls_at_new_row = self.state.calls
         else:
-            self._calls_at_repeat = self.lane.calls
+            self._calls_at_repeat = self.state.calls
         if not hashes or (not new and kind in self._classes):
             return False
 
@@ -216,7 +216,7 @@ class Recorder:
         rank, stamp = round(self._chance(captured) + boost, 3), round(captured.time, 3)
         entry = Entry(name, kind, len(hashes), len(new), len(data), stamp, rank, boost)
         if not self._entries:  # never without a sample: its constants are a request's too
-            self._store.put_signature(self.lane.signature)
+            self._store.put_signature(self.state.signature)
         self._store.put_sample(entry, data)
         self._entries.append(entry)
         self._classes.add(kind)
@@ -239,7 +239,7 @@ class Recorder:
         """Record every call until there are enough rows from after `since`."""
         self._fresh_since = since
         self._seen_rows.clear()
-        self._calls_at_new_row = self.lane.calls
+        self._calls_at_new_row = self.state.calls
 
     def _wants_all(self) -> bool:
         if self._fresh_since is not None:
@@ -253,19 +253,19 @@ class Recorder:
 
     def forget(self) -> None:
         """After a purge: drop every copy that is still in memory."""
-        lane = self.lane
-        for held in (lane.pending, lane.probes, lane.shadows, self._taken, self._seen_rows):
+        state = self.state
+        for held in (state.pending, state.probes, state.shadows, self._taken, self._seen_rows):
             held.clear()
         self._store.delete(self._entries)
         self._select([])
-        self._calls_at_purge = self._calls_at_new_row = lane.calls
+        self._calls_at_purge = self._calls_at_new_row = state.calls
 
     def write_counts(self) -> None:
-        lane = self.lane
+        state = self.state
         self._counted = time.monotonic()
-        if lane.calls == self._counted_calls:
+        if state.calls == self._counted_calls:
             return
-        calls, counts = lane.calls, Counter(dict(lane.counts))
+        calls, counts = state.calls, Counter(dict(state.counts))
         recent = self._last_window + (counts - self._window_counts)
         total, latest = (tuple(c.most_common(MAX_SHAPES)) for c in (counts, recent))
         self._store.put_counts(
@@ -275,14 +275,14 @@ class Recorder:
 
     def look_for_drift(self, built_for: Window | None) -> None:
         """Compare each full window of calls with the traffic that the last build saw."""
-        lane = self.lane
-        calls = lane.calls - self._window_calls
+        state = self.state
+        calls = state.calls - self._window_calls
         if built_for and built_for.start > self._window_start:
             self.drift = None
             self._open_window()
         elif calls >= self._settings.drift_window:
-            self._last_window = Counter(dict(lane.counts)) - self._window_counts
-            misses = Counter(dict(lane.fallbacks)) - self._window_fallbacks
+            self._last_window = Counter(dict(state.counts)) - self._window_counts
+            misses = Counter(dict(state.fallbacks)) - self._window_fallbacks
             window = Window(
                 calls=calls,
                 mix=class_shares(self._last_window),
@@ -297,6 +297,6 @@ class Recorder:
             self._open_window()
 
     def _open_window(self) -> None:
-        self._window_start, self._window_calls = time.time(), self.lane.calls
-        self._window_counts = Counter(dict(self.lane.counts))
-        self._window_fallbacks = Counter(dict(self.lane.fallbacks))
+        self._window_start, self._window_calls = time.time(), self.state.calls
+        self._window_counts = Counter(dict(self.state.counts))
+        self._window_fallbacks = Counter(dict(self.state.fallbacks))

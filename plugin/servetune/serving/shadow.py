@@ -9,7 +9,7 @@ from servetune.accuracy.evidence import Evidence
 from servetune.accuracy.verdict import DECISIVE_ROWS, RULES, judge
 from servetune.model.answers import answer, load_metric, rows_first
 from servetune.model.structure import structure_id
-from servetune.serving.signature_state import Capture, Lane, Live
+from servetune.serving.signature_state import Capture, Live, SignatureState
 from servetune.settings import Settings
 from servetune.store.manifests import Ban
 
@@ -22,10 +22,10 @@ _SHORT_RUN = 100  # rows; so that months of good answers cannot hide a change fo
 class _Case:
     """The evidence on one adopted route: over a long run of rows, and over a short one."""
 
-    def __init__(self, lane: Lane, live: Live) -> None:
+    def __init__(self, state: SignatureState, live: Live) -> None:
         self.live = live
         self.runs = {2 * DECISIVE_ROWS: Evidence(), _SHORT_RUN: Evidence()}
-        self.errors = time.monotonic(), lane.engine_errors
+        self.errors = time.monotonic(), state.engine_errors
 
 
 class Shadow:
@@ -37,28 +37,28 @@ class Shadow:
         self.rows = 0
         self.figures: dict[str, float] = {}
 
-    def step(self, lanes: Sequence[Lane]) -> Ban | None:
+    def step(self, states: Sequence[SignatureState]) -> Ban | None:
         """Replay what the budget allows. Returns the ban that an engine has earned, if any."""
         budget, now = self._settings.shadow_budget, time.monotonic()
         self._credit = min(self._credit + (now - self._credited) * budget, _SAVED_UP * budget)
         self._credited = now
-        for lane in lanes:
-            live = lane.live
+        for state in states:
+            live = state.live
             if live is None:
-                self._cases.pop(lane.id, None)
-                lane.shadows.clear()
+                self._cases.pop(state.id, None)
+                state.shadows.clear()
                 continue
-            case = self._cases.get(lane.id)
+            case = self._cases.get(state.id)
             if case is None or case.live is not live:
-                case = self._cases[lane.id] = _Case(lane, live)
-            reason = erring = self._erring(lane, case)
-            while lane.shadows and self._credit > 0 and not reason:
-                answered_by, captured = lane.shadows.popleft()
+                case = self._cases[state.id] = _Case(state, live)
+            reason = erring = self._erring(state, case)
+            while state.shadows and self._credit > 0 and not reason:
+                answered_by, captured = state.shadows.popleft()
                 if answered_by is live:
                     started = time.monotonic()
-                    reason = self._check(lane, case, captured)
+                    reason = self._check(state, case, captured)
                     self._credit -= time.monotonic() - started
-            lane.shadow_share = self._settings.shadow_share if self._credit > 0 else 0.0
+            state.shadow_share = self._settings.shadow_share if self._credit > 0 else 0.0
             if reason:
                 route = live.loaded.route
                 return Ban(
@@ -68,35 +68,35 @@ class Shadow:
                     time=time.time(),
                     # Errors may pass, so the same engine gets another chance, after a pause.
                     artifacts=() if erring else (route.artifact.id,),
-                    faulty={lane.id: route.id},
+                    faulty={state.id: route.id},
                 )
         return None
 
-    def _erring(self, lane: Lane, case: _Case) -> str | None:
+    def _erring(self, state: SignatureState, case: _Case) -> str | None:
         since, before = case.errors
-        errors = lane.engine_errors
+        errors = state.engine_errors
         if errors - before >= _ERRORS:
             return f"it raised {errors - before} errors within a minute."
         if time.monotonic() - since > 60:
             case.errors = time.monotonic(), errors
         return None
 
-    def _check(self, lane: Lane, case: _Case, captured: Capture) -> str | None:
+    def _check(self, state: SignatureState, case: _Case, captured: Capture) -> str | None:
         route = case.live.loaded.route
         expected, errors = route.outputs, route.margin_errors
         if route.gated < RULES:
             errors = {rule.name: _UNMEASURED_ERROR for rule in expected.rules}
         captured.wait()
-        epoch = lane.watch.epoch
-        if lane.watch.check():
+        epoch = state.watch.epoch
+        if state.watch.check():
             return None
 
         def was_steady() -> bool:
             """A request may steer the module meanwhile, and then it is another model's answer."""
-            return lane.watch.check() is None and lane.watch.epoch == epoch
+            return state.watch.check() is None and state.watch.epoch == epoch
 
         try:
-            result, outputs = lane.replay(captured.inputs)
+            result, outputs = state.replay(captured.inputs)
         except (IndexError, ValueError, AssertionError) as error:
             rejects = f"it answered a call that the original rejects with {type(error).__name__}."
             return rejects if was_steady() else None

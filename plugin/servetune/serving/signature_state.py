@@ -64,7 +64,7 @@ def capture(
 
 
 class Live(NamedTuple):
-    """An adopted route. Assigning one to `Lane.live` is the swap."""
+    """An adopted route. Assigning one to `SignatureState.live` is the swap."""
 
     engine: str
     loaded: LoadedRoute
@@ -72,7 +72,7 @@ class Live(NamedTuple):
     speedup: float = 1.0
 
 
-class Lane:
+class SignatureState:
     """The request thread writes counters and appends to queues; it never takes a lock."""
 
     def __init__(

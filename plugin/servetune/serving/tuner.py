@@ -22,13 +22,13 @@ from servetune.machine import Process
 from servetune.model.discovery import device_of, find_modules, holds_any, weights
 from servetune.serving.adopter import Adopter
 from servetune.serving.faults import log
-from servetune.serving.heartbeat import Pulse, counted, obstacle
+from servetune.serving.heartbeat import HeartbeatWriter, counted, obstacle
 from servetune.serving.interceptor import Interceptor, Switchboard
 from servetune.serving.launcher import Launcher
 from servetune.serving.recorder import Recorder
 from servetune.serving.request_words import Vocabulary
 from servetune.serving.shadow import Shadow
-from servetune.serving.signature_state import Lane
+from servetune.serving.signature_state import SignatureState
 from servetune.serving.target import Target
 from servetune.settings import Settings, parse_settings
 from servetune.store.baked import seed
@@ -85,9 +85,9 @@ class Tuner:
             replica=digest(Process.current().namespace, os.getppid(), length=8),
             model_dir=str(deployment.model_dir),
         )
-        self._pulse = Pulse(self.heartbeat)
+        self._heartbeats = HeartbeatWriter(self.heartbeat)
         self._threads = torch.get_num_threads()
-        self._recorders: dict[Lane, Recorder] = {}
+        self._recorders: dict[SignatureState, Recorder] = {}
         self._current: Current | None = None
         self._own_ban: Ban | None = None
         self._purges: int | None = None
@@ -135,10 +135,10 @@ class Tuner:
             time.sleep(pause)
 
     @property
-    def lanes(self) -> list[Lane]:
+    def states(self) -> list[SignatureState]:
         """The busiest first."""
-        lanes = [lane for i in self.interceptors for lane in list(i.lanes.values())]
-        return sorted(lanes, key=lambda lane: -lane.calls)
+        states = [state for i in self.interceptors for state in list(i.states.values())]
+        return sorted(states, key=lambda state: -state.calls)
 
     def _every(self, seconds: float, what: str) -> bool:
         due = time.monotonic() >= self._due.get(what, 0.0)
@@ -187,13 +187,13 @@ class Tuner:
             self._beat()
 
     def _record(self, target: Target) -> None:
-        for lane in self.lanes:
-            if lane not in self._recorders:
-                traffic, pace = self.model.traffic(lane.id), self.model.store.pace
-                self._recorders[lane] = Recorder(
-                    lane, traffic, self.settings, self.heartbeat.id, target.fingerprint, pace
+        for state in self.states:
+            if state not in self._recorders:
+                traffic, pace = self.model.traffic(state.id), self.model.store.pace
+                self._recorders[state] = Recorder(
+                    state, traffic, self.settings, self.heartbeat.id, target.fingerprint, pace
                 )
-            self._recorders[lane].take()
+            self._recorders[state].take()
         current = self._current or Current()
         purged = self._purges is not None and current.purges > self._purges
         if purged:
@@ -201,11 +201,11 @@ class Tuner:
             erase_local(self.model)
         bans = [b for b in current.bans if b.kind == "withdrawn" and b.time > self._latest_ban]
         attempts = target.store.ledger().attempts
-        for lane, recorder in self._recorders.items():
-            attempt = attempts.get(lane.id)
+        for state, recorder in self._recorders.items():
+            attempt = attempts.get(state.id)
             if purged:
                 recorder.forget()
-            withdrawn = max((ban.time for ban in bans if ban.concerns(lane.id)), default=0.0)
+            withdrawn = max((ban.time for ban in bans if ban.concerns(state.id)), default=0.0)
             if attempt and withdrawn > attempt.time:
                 recorder.want_fresh(withdrawn)
             recorder.look_for_drift(attempt.traffic if attempt else None)
@@ -221,17 +221,17 @@ class Tuner:
             self._seeded = True
         target.store.check()
         current, ledger = target.store.current() or Current(), target.store.ledger()
-        stored = [r.lane.signature for r in self._recorders.values() if r.traffic().entries]
+        stored = [r.state.signature for r in self._recorders.values() if r.traffic().entries]
         stored += [route.signature for engine in current.engines for route in engine.routes]
         self._vocabulary.mark(stored, target.store)
         if self.launcher.busy(current.rebuilds):
             self._why = self.launcher.problem or "A builder is at work."
             return
-        lanes = [lane for lane in self.lanes if lane in self._recorders]
+        states = [state for state in self.states if state in self._recorders]
         changed = {i.path for i in self.interceptors if i.watch.lasting}
-        recorders = [self._recorders[n] for n in lanes if n.signature.module not in changed]
+        recorders = [self._recorders[n] for n in states if n.signature.module not in changed]
         traffic = [recorder.traffic() for recorder in recorders if not recorder.problem]
-        if current.rebuilds > ledger.rebuilds and not lanes:
+        if current.rebuilds > ledger.rebuilds and not states:
             # An operator need not wait for this worker to see traffic of its own.
             keys = self.model.signatures()
             traffic = [policy.Traffic(key, self.model.traffic(key).entries()) for key in keys]
@@ -255,7 +255,7 @@ class Tuner:
                 device=str(self._device),
                 settings=self.settings,
                 threads=self._threads,
-                busiest=tuple(lane.id for lane in lanes),
+                busiest=tuple(state.id for state in states),
                 inner=self._inner,
                 rest=self.board.stopwatch.rest(),
                 outputs=self._output_names(),
@@ -271,7 +271,7 @@ class Tuner:
 
     def _output_names(self) -> tuple[str, ...] | None:
         known = [recorder for recorder in self._recorders.values() if recorder.output_names]
-        if {r.lane.signature.module for r in known} != {i.path for i in self.interceptors}:
+        if {r.state.signature.module for r in known} != {i.path for i in self.interceptors}:
             return None
         return tuple(name for recorder in known for name in recorder.output_names)
 
@@ -286,24 +286,24 @@ class Tuner:
                 target.store.ban(self._own_ban)
                 self._own_ban = None
             self._read_current(target)
-        lanes = self.lanes
+        states = self.states
         with (
             torch.no_grad(),
             torch.cuda.device(self._device if self._device.type == "cuda" else -1),
         ):
             if (current := self._current or target.baked_current) and not self._own_ban:
                 with border("adopting an engine"):
-                    self.adopter.follow(current, lanes)
+                    self.adopter.follow(current, states)
             with border("capturing a graph"):
                 self.adopter.maintain()
             with border("a shadow check"):
-                steady = [lane for lane in lanes if lane.watch.check() is None]
+                steady = [state for state in states if state.watch.check() is None]
                 if not self._own_ban and (ban := self._shadow.step(steady)):
                     # Not the reason: it names an output, and no purge reaches the server's log.
                     log.warning("servetune: engine %s is withdrawn; see its status.", ban.engine)
                     self._own_ban = ban
                     routes = self.adopter.engine.routes if self.adopter.engine else ()
-                    self.adopter.drop(lanes, but={r.id for r in routes} - {*ban.faulty.values()})
+                    self.adopter.drop(states, but={r.id for r in routes} - {*ban.faulty.values()})
 
     def _read_current(self, target: Target) -> None:
         """A missing or unreadable `current` changes nothing, nor does one that starts afresh."""
@@ -356,7 +356,7 @@ class Tuner:
             )
         self.heartbeat = beat.but(seen=time.time())
         try:
-            self._pulse.write(self.heartbeat, self.model)
+            self._heartbeats.write(self.heartbeat, self.model)
         finally:
             if self.on_beat:
                 self.on_beat(self.heartbeat)

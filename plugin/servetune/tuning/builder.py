@@ -19,7 +19,7 @@ from servetune.policy import MOST_FAILURES, Job, Task
 from servetune.store.purge import catch_up
 from servetune.store.store import ModelStore, Store
 from servetune.tuning.job import model_folder
-from servetune.tuning.job.device_lock import Turn
+from servetune.tuning.job.device_lock import DeviceLock
 from servetune.tuning.job.journal import Journal
 from servetune.tuning.job.limits import CONTAINER, end_after, enforce, settle
 
@@ -52,7 +52,7 @@ def main() -> None:
     journal.on_dismissal = leave
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") if job.device != "cpu" else None
     lock = model.store.scratch("devices") / f"{digest(job.device, visible)}.lock"
-    turn = Turn(lock, journal.stage)
+    turn = DeviceLock(lock, journal.stage)
 
     def stuck(hindrance: str) -> None:
         final = max(attempt.setbacks for attempt in journal.earlier.values()) + 1 >= MOST_FAILURES
@@ -179,7 +179,7 @@ def _tune(
     import torch
 
     from servetune.tuning.original.module import Original
-    from servetune.tuning.original.samples import Study
+    from servetune.tuning.original.samples import Samples
     from servetune.tuning.pipeline import Pipeline, judge_again
 
     job, traffic = journal.job, model.traffic(task.signature)
@@ -188,9 +188,9 @@ def _tune(
         raise ServeTuneError("its samples are gone. Recording goes on.")
     journal.stage("studying the samples")
     original = Original(modules[signature.module], signature, torch.device(job.device))
-    study = Study(original, traffic, task, job)
+    samples = Samples(original, traffic, task, job)
     attempt = (
-        judge_again(study, journal) if journal.judging else Pipeline(study, journal, work).run()
+        judge_again(samples, journal) if journal.judging else Pipeline(samples, journal, work).run()
     )
     journal.conclude(task.signature, attempt.but(since=task.since, only_since=task.only_since))
 

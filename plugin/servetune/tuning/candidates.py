@@ -19,8 +19,8 @@ from servetune.backends import ONNXRUNTIME, TENSORRT
 from servetune.backends.onnx import graph
 from servetune.backends.onnx.graph import Feed
 from servetune.backends.onnx.joining import join_products
+from servetune.backends.onnx.quantizing import saturates
 from servetune.backends.onnx.simplify import simplify
-from servetune.backends.onnxruntime.convert import saturates
 from servetune.backends.tensorrt.library import is_rtx
 from servetune.data import Data, digest
 from servetune.errors import ServeTuneError
@@ -36,11 +36,11 @@ from servetune.tuning.calibration.balance import balance
 from servetune.tuning.calibration.scales import collect_ranges
 from servetune.tuning.calibration.sensitivity import rank_nodes
 from servetune.tuning.calibration.smooth import smooth
-from servetune.tuning.original.samples import Study
+from servetune.tuning.original.samples import Samples
 from servetune.tuning.recipes import Recipe, recipes, with_float_layers
 from servetune.tuning.shapes.padding_proofs import find_cut, find_padding
 from servetune.tuning.shapes.resize import tiled
-from servetune.tuning.shapes.shape_range import Reach
+from servetune.tuning.shapes.shape_range import ShapeRange
 from servetune.tuning.trial import Trial, run_trial
 
 _TIMING_CACHE = "timing.cache"
@@ -54,17 +54,25 @@ class Scales(Data):
     ranges: dict[str, tuple[float, float]]
 
 
-class Workshop:
-    def __init__(self, study: Study, reach: Reach, job: Job, store: TargetStore, work: Path):
-        self._study, self.reach, self._job, self._store, self._work = study, reach, job, store, work
-        self._device = study.original.device
+class Candidates:
+    def __init__(
+        self, samples: Samples, shape_range: ShapeRange, job: Job, store: TargetStore, work: Path
+    ):
+        self._samples, self.shape_range, self._job, self._store, self._work = (
+            samples,
+            shape_range,
+            job,
+            store,
+            work,
+        )
+        self._device = samples.original.device
         self.backend = TENSORRT if self._device.type == "cuda" else ONNXRUNTIME
-        export, settings = reach.export, job.settings
+        export, settings = shape_range.export, job.settings
         # On a GPU, finding the length would cost a second synchronization.
         on_cpu = self.backend == ONNXRUNTIME
-        self.cut = find_cut(study, export, settings.padding_unused) if on_cpu else None
-        self.padding = None if on_cpu else find_padding(study, export)
-        self._cutter = self.cut and Cutter(self.cut, reach.layout)
+        self.cut = find_cut(samples, export, settings.padding_unused) if on_cpu else None
+        self.padding = None if on_cpu else find_padding(samples, export)
+        self._cutter = self.cut and Cutter(self.cut, shape_range.layout)
         self.points = self._points()
         wide = export.envelope.boxes[-1]
         self.fixed_only = not on_cpu and is_rtx()
@@ -82,13 +90,13 @@ class Workshop:
 
     def _points(self) -> dict[Sizes, float]:
         """The sizes that the engine will see: with a cut, only the samples can tell."""
-        study = self._study
-        mix = study.mix()
+        samples = self._samples
+        mix = samples.mix()
         if self.cut:
-            shortened = (self._shortened(call.inputs) for call in study.calls)
+            shortened = (self._shortened(call.inputs) for call in samples.calls)
             mix = dict(Counter(tuple(tuple(t.shape) for t in inputs) for inputs in shortened))
-        admits = self.reach.export.envelope.admits
-        return self.reach.layout.points({s: share for s, share in mix.items() if admits(s)})
+        admits = self.shape_range.export.envelope.admits
+        return self.shape_range.layout.points({s: share for s, share in mix.items() if admits(s)})
 
     def _valid(self, box: Box) -> Box:
         """TensorRT tries each corner of a profile, so each must meet the export's conditions."""
@@ -98,15 +106,17 @@ class Workshop:
             if all(a <= s <= b for a, s, b in zip(box.min, p, box.max, strict=True))
         ]
         opt = box.opt
-        if inside and not self.reach.export.envelope.meets_conditions(opt):
+        if inside and not self.shape_range.export.envelope.meets_conditions(opt):
             opt = max(inside, key=self.points.__getitem__)
-        return Box(self.reach.nearest(box.min, opt), opt, self.reach.nearest(box.max, opt))
+        return Box(
+            self.shape_range.nearest(box.min, opt), opt, self.shape_range.nearest(box.max, opt)
+        )
 
     def _calibration_feeds(self) -> list[Feed]:
-        layout, envelope = self.reach.layout, self.reach.export.envelope
+        layout, envelope = self.shape_range.layout, self.shape_range.export.envelope
         feeds = []
-        for inputs in self._study.calibration():
-            if BATCH not in layout.axes and self._study.outputs.batched:
+        for inputs in self._samples.calibration():
+            if BATCH not in layout.axes and self._samples.outputs.batched:
                 fixed = next(dims[0] for dims in layout.inputs.values() if dims)
                 inputs = tiled(
                     inputs, tuple((int(fixed), *t.shape[1:]) if t.ndim else () for t in inputs)
@@ -118,7 +128,7 @@ class Workshop:
         return feeds
 
     def recipes(self) -> list[Recipe]:
-        nodes = graph.weighted_nodes(graph.load_model(self.reach.graph, weights=False))
+        nodes = graph.weighted_nodes(graph.load_model(self.shape_range.graph, weights=False))
         on_gpu = self.backend == TENSORRT
         return recipes(
             self.backend,
@@ -129,7 +139,7 @@ class Workshop:
 
     def fused(self, recipe: Recipe) -> Recipe | None:
         """The recipe with attention fused, where there is any. TensorRT fuses it by itself."""
-        nodes = graph.load_model(self.reach.graph, weights=False).graph.node
+        nodes = graph.load_model(self.shape_range.graph, weights=False).graph.node
         weights = {node.output[0] for node in nodes if node.op_type == "Softmax"}
         attends = any(node.op_type == "MatMul" and node.input[0] in weights for node in nodes)
         if self.backend == ONNXRUNTIME and attends:
@@ -151,7 +161,7 @@ class Workshop:
 
     @functools.cached_property
     def _float_graph(self) -> Path:
-        source = self.reach.graph
+        source = self.shape_range.graph
         if self.backend == ONNXRUNTIME and simplify(source, path := self._work / "simple.onnx"):
             source = path
         return path if join_products(source, path := self._work / "joined.onnx") else source
@@ -166,9 +176,9 @@ class Workshop:
             if not self._feeds:
                 raise ServeTuneError("no recorded row is set aside for calibration yet")
             data = [zlib.crc32(array.data) for feed in self._feeds for array in feed.values()]
-            key = digest(self.reach.export.artifact.id, self._float_graph.name, data)
+            key = digest(self.shape_range.export.artifact.id, self._float_graph.name, data)
             documents = self._store.documents
-            name = f"{self._store.prefix}/scales/{self._study.signature.id}-{kind}.json"
+            name = f"{self._store.prefix}/scales/{self._samples.signature.id}-{kind}.json"
             scales = documents.read(name, Scales)
             if scales is None or scales.key != key:
                 threads = self._job.build_threads
@@ -192,7 +202,7 @@ class Workshop:
                 self._source(recipe),
                 self._feeds,
                 self.ranges(recipe),
-                self._study.outputs.rules,
+                self._samples.outputs.rules,
                 symmetric=self.backend == TENSORRT,
                 threads=self._job.build_threads,
                 seconds=seconds,
@@ -207,15 +217,15 @@ class Workshop:
             exact = [Box(sizes, sizes, sizes) for sizes in padding.buckets]
             envelope = envelope.but(boxes=(*exact, envelope.boxes[-1]))
         # One scale for a whole tensor is the quickest, and right for a call of one row.
-        apart = recipe.dynamic and not recipe.blocks and self._study.runs_row_by_row
+        apart = recipe.dynamic and not recipe.blocks and self._samples.runs_row_by_row
         route = Route(
-            signature=self._study.signature,
+            signature=self._samples.signature,
             label=label,
             backend=self.backend,
             precision=recipe.precision,
             artifact=_UNBUILT,
             envelope=envelope,
-            outputs=self._study.outputs,
+            outputs=self._samples.outputs,
             padding=padding,
             row_by_row=apart,
         )

@@ -20,15 +20,15 @@ from servetune.store.records import Attempt, CandidateReport
 from servetune.traffic.counts import class_shares
 from servetune.traffic.drift import OUTSIDE_PROFILES, OUTSIDE_RANGE, Window
 from servetune.traffic.padding import Padding
-from servetune.tuning.candidates import Workshop
+from servetune.tuning.candidates import Candidates
 from servetune.tuning.job.journal import Journal
 from servetune.tuning.judging.gate import QUICK_ROWS, Exam
-from servetune.tuning.judging.selection import Contest
-from servetune.tuning.original.samples import Study
+from servetune.tuning.judging.selection import Selection
+from servetune.tuning.original.samples import Samples
 from servetune.tuning.recipes import Recipe
 from servetune.tuning.shapes.buckets import MOST_PLANS, Buckets
 from servetune.tuning.shapes.padding_proofs import within_proof
-from servetune.tuning.shapes.shape_range import Reach
+from servetune.tuning.shapes.shape_range import ShapeRange
 
 _PROMISING = 0.97  # of the best speed so far, to be worth building for fixed shapes
 
@@ -37,35 +37,35 @@ _Made = tuple[Route, Path]
 log = logging.getLogger("servetune")
 
 
-def judge_again(study: Study, journal: Journal) -> Attempt:
+def judge_again(samples: Samples, journal: Journal) -> Attempt:
     """Give the undecided candidates the rows recorded since. Nothing is built."""
-    earlier, started = journal.earlier[study.signature.id], time.time()
-    contest = Contest(study, journal)
+    earlier, started = journal.earlier[samples.signature.id], time.time()
+    selection = Selection(samples, journal)
     for pending in earlier.pending:
         try:
             folder = journal.store.fetch(pending.route.artifact)
         except Damaged as error:
-            contest.report(pending.route.label, pending.route.precision, "failed", str(error))
+            selection.report(pending.route.label, pending.route.precision, "failed", str(error))
             continue
         exam = Exam(pending.evidence, set(pending.judged), saturation=pending.route.saturation)
-        contest.enter(pending.route, folder, None, exam)
-        kept = contest.pending[-1:]
+        selection.enter(pending.route, folder, None, exam)
+        kept = selection.pending[-1:]
         if kept and kept[0].route.id == pending.route.id and exam.judged == set(pending.judged):
             # Its guards turn the fresh rows away, and each try costs a load of the model.
             again = kept[0].but(stalls=pending.stalls + 1)
-            contest.pending[-1:] = [again] if again.stalls < MOST_FAILURES else []
-    outcome, reason = contest.result()
-    contest.close()
+            selection.pending[-1:] = [again] if again.stalls < MOST_FAILURES else []
+    outcome, reason = selection.result()
+    selection.close()
     return earlier.but(
-        outcome=outcome, reason=reason, pending=contest.still_pending(), judged=started
+        outcome=outcome, reason=reason, pending=selection.still_pending(), judged=started
     )
 
 
 class Pipeline:
-    def __init__(self, study: Study, journal: Journal, work: Path) -> None:
-        self._study, self._journal, self._work = study, journal, work
+    def __init__(self, samples: Samples, journal: Journal, work: Path) -> None:
+        self._samples, self._journal, self._work = samples, journal, work
         self._settings = journal.job.settings
-        self._earlier = journal.earlier[study.signature.id]
+        self._earlier = journal.earlier[samples.signature.id]
         self._buckets: Buckets | None = None
         self._first_padding: Padding | None = None
         self._first_gated = self._best_plain = 0.0
@@ -76,22 +76,24 @@ class Pipeline:
         """By label, the rows on which a candidate was refused."""
 
     def run(self) -> Attempt:
-        study, journal, job = self._study, self._journal, self._journal.job
-        contest = self._contest = Contest(study, journal)
-        if job.order.trigger == NEW_RULES and contest.holder and not self._earlier.pending:
+        samples, journal, job = self._samples, self._journal, self._journal.job
+        selection = self._selection = Selection(samples, journal)
+        if job.order.trigger == NEW_RULES and selection.holder and not self._earlier.pending:
             return self._kept()
-        journal.stage(f"exporting {study.signature}")
-        reach = Reach(study, journal.store, self._earlier.export, self._work, job.build_threads)
-        journal.amend(study.signature.id, lambda attempt: attempt.but(export=reach.export))
+        journal.stage(f"exporting {samples.signature}")
+        shape_range = ShapeRange(
+            samples, journal.store, self._earlier.export, self._work, job.build_threads
+        )
+        journal.amend(samples.signature.id, lambda attempt: attempt.but(export=shape_range.export))
         journal.stage("fitting profiles")
-        self._workshop = Workshop(study, reach, job, journal.store, self._work)
+        self._candidates = Candidates(samples, shape_range, job, journal.store, self._work)
         obstacle = self._plan_shapes()
 
         missed: dict[tuple[str, bool], tuple[float, Recipe]] = {}
-        for recipe in self._workshop.recipes():
-            passed = {report.precision for report in contest.reports if report.verdict == "pass"}
+        for recipe in self._candidates.recipes():
+            passed = {report.precision for report in selection.reports if report.verdict == "pass"}
             if reason := recipe.impossible or obstacle:
-                contest.report(recipe.label, recipe.precision, "skipped", reason)
+                selection.report(recipe.label, recipe.precision, "skipped", reason)
             elif passed.isdisjoint(recipe.unless):
                 report, fast = self._try(recipe)
                 ours = recipe.quantized and not recipe.by_modelopt
@@ -100,15 +102,15 @@ class Pipeline:
                     kind = recipe.precision, recipe.calibrated
                     missed.setdefault(kind, (report.speedup or 0.0, recipe))
         self._search(list(missed.values()))
-        best = contest.favourite()
-        if best and (fused := self._workshop.fused(self._tried[best.label])):
+        best = selection.favourite()
+        if best and (fused := self._candidates.fused(self._tried[best.label])):
             self._try(fused, self._spent.get(self._tried[best.label].label, ()))
-        contest.dismiss_incumbent()
+        selection.dismiss_incumbent()
 
-        outcome, reason = contest.result()
+        outcome, reason = selection.result()
         lasting = outcome == "published" and job.order.trigger != "engine withdrawn"
         setbacks = 0 if lasting else self._earlier.setbacks + 1
-        passing = any(names_lack_of_memory(report.reason) for report in contest.reports)
+        passing = any(names_lack_of_memory(report.reason) for report in selection.reports)
         attempt = Attempt(
             time=time.time(),
             outcome=outcome,
@@ -116,18 +118,18 @@ class Pipeline:
             final=outcome == "failed" and setbacks >= MOST_FAILURES and not passing,
             setbacks=setbacks,
             traffic=self._traffic(),
-            export=reach.export,
-            pending=contest.still_pending(),
+            export=shape_range.export,
+            pending=selection.still_pending(),
             judged=self._first_gated,
             scarce=self._scarce(),
         )
-        contest.close()
+        selection.close()
         return attempt
 
     def _kept(self) -> Attempt:
         """What serves has not failed the new rules, so there is nothing to build."""
-        outdated = self._contest.is_outdated
-        self._contest.close()
+        outdated = self._selection.is_outdated
+        self._selection.close()
         reason = "It has passed this release's gate."
         if outdated:
             reason = "It will be gated again when there are twice as many rows."
@@ -138,17 +140,19 @@ class Pipeline:
         )
 
     def _scarce(self) -> int | None:
-        rows = self._study.recorded_rows
-        return rows if rows < self._settings.min_samples or self._contest.is_outdated else None
+        rows = self._samples.recorded_rows
+        return rows if rows < self._settings.min_samples or self._selection.is_outdated else None
 
     def _plan_shapes(self) -> str | None:
         """Choose the first fixed shapes, where there must be some. Returns why none would pay."""
-        workshop, reach = self._workshop, self._workshop.reach
-        if workshop.padding is None:
+        candidates, shape_range = self._candidates, self._candidates.shape_range
+        if candidates.padding is None:
             return None
-        buckets = Buckets(workshop.padding, workshop.points, workshop.envelope, self._study, reach)
+        buckets = Buckets(
+            candidates.padding, candidates.points, candidates.envelope, self._samples, shape_range
+        )
         self._buckets = buckets
-        if not workshop.fixed_only:
+        if not candidates.fixed_only:
             return None
         share = buckets.best_share()
         if (1 - share) * self._settings.min_speedup > 1:
@@ -157,7 +161,7 @@ class Pipeline:
                 f"{share:.0%} of the calls; install tensorrt, or bring inputs to a few sizes"
             )
         # At the most, a plan holds all the weights, at half their size.
-        room = 2 * self._settings.engine_memory // reach.export.artifact.size
+        room = 2 * self._settings.engine_memory // shape_range.export.artifact.size
         self._first_padding = buckets.first(room)
         return None
 
@@ -179,24 +183,24 @@ class Pipeline:
         self, recipe: Recipe, label: str, padding: Padding | None, spent: Collection[int]
     ) -> tuple[CandidateReport, bool, _Made | None]:
         """The gate leaves out the `spent` rows."""
-        contest, workshop = self._contest, self._workshop
+        selection, candidates = self._selection, self._candidates
         self._journal.stage(f"building {label}")
         try:
-            route, folder = workshop.make(recipe, label, padding)
+            route, folder = candidates.make(recipe, label, padding)
         except (Conflict, StoreError, OSError):
             raise
         except Exception as error:
             log.exception("Candidate %s failed.", label)
-            return contest.report(label, recipe.precision, "failed", one_line(error)), False, None
-        if workshop.cut:
-            route = route.but(label=f"{label}+cut", cut=workshop.cut)
-        route, exam = within_proof(route, self._study), Exam(judged=set(spent))
+            return selection.report(label, recipe.precision, "failed", one_line(error)), False, None
+        if candidates.cut:
+            route = route.but(label=f"{label}+cut", cut=candidates.cut)
+        route, exam = within_proof(route, self._samples), Exam(judged=set(spent))
         self._tried[route.label], self._spent[recipe.label] = recipe, spent
-        waiting, started = len(contest.pending), time.time()
-        report, fast = contest.enter(route, folder, workshop.reach, exam)
+        waiting, started = len(selection.pending), time.time()
+        report, fast = selection.enter(route, folder, candidates.shape_range, exam)
         if report.verdict == "refuse":
             self._refused_on[recipe.label] = exam.judged
-        if len(contest.pending) > waiting:
+        if len(selection.pending) > waiting:
             self._first_gated = self._first_gated or started
         return report, fast, (route, folder)
 
@@ -209,7 +213,7 @@ class Pipeline:
         each = (route.artifact.size - shared) // plans
         self._journal.stage("choosing fixed shapes")
         try:
-            with contextlib.closing(self._contest.load(route, folder)) as loaded:
+            with contextlib.closing(self._selection.load(route, folder)) as loaded:
                 return buckets.by_cost(loaded, max(memory - shared, memory // 2), each)
         except (Declined, RuntimeError, ServeTuneError):
             log.exception("No fixed shapes could be chosen.")
@@ -221,16 +225,16 @@ class Pipeline:
         Each variant is tried because the one before was refused, so it is gated on other rows.
         Else one would in the end pass by luck.
         """
-        contest, seconds = self._contest, self._settings.search_time
+        selection, seconds = self._selection, self._settings.search_time
         deadline = time.monotonic() + seconds
         # With level channels the fewest layers need sparing, whichever was a shade faster.
         for speedup, recipe in sorted(missed, key=lambda pair: (not pair[1].levelled, -pair[0])):
-            rivals = [report.speedup or 0.0 for report in contest.reports if report.published]
+            rivals = [report.speedup or 0.0 for report in selection.reports if report.published]
             if time.monotonic() >= deadline or speedup < 1.1 * max(rivals, default=0.0):
                 continue
             self._journal.stage(f"finding the layers that {recipe.label} harms")
             try:
-                milder = self._workshop.milder(recipe, seconds / 10)
+                milder = self._candidates.milder(recipe, seconds / 10)
             except (Conflict, StoreError, OSError):
                 raise
             except Exception:
@@ -249,23 +253,25 @@ class Pipeline:
 
         An undecided candidate counts like what serves now: it may do so with no other build.
         """
-        study, contest = self._study, self._contest
-        mix = study.mix()
-        routes = [pending.route for pending in contest.still_pending()]
-        routes += [contest.holder.route] if contest.holder else []
+        samples, selection = self._samples, self._selection
+        mix = samples.mix()
+        routes = [pending.route for pending in selection.still_pending()]
+        routes += [selection.holder.route] if selection.holder else []
 
         def outside(route: Route) -> float:
-            only = route.padding if self._workshop.fixed_only else None
+            only = route.padding if self._candidates.fixed_only else None
             taken = (s for s in mix if route.envelope.admits(s) and (not only or only.bucket(s)))
             return max(0.0, 1 - sum(mix[shapes] for shapes in taken) / sum(mix.values()))
 
-        unusual = max((study.share_outside(route.envelope.limits) for route in routes), default=0.0)
+        unusual = max(
+            (samples.share_outside(route.envelope.limits) for route in routes), default=0.0
+        )
         misses = {
             OUTSIDE_PROFILES: max(map(outside, routes), default=0.0),
-            OUTSIDE_RANGE: min(1.0, study.absurd_share + unusual),
+            OUTSIDE_RANGE: min(1.0, samples.absurd_share + unusual),
         }
         return Window(
-            calls=study.counted_calls(), mix=class_shares(mix), misses=misses, start=time.time()
+            calls=samples.counted_calls(), mix=class_shares(mix), misses=misses, start=time.time()
         )
 
 

@@ -66,10 +66,10 @@ def _make_for_cpu(trial: Trial, engine: Path) -> None:
     import numpy as np
 
     from servetune.backends.onnx import graph
+    from servetune.backends.onnx.quantizing import convert
     from servetune.backends.onnx.saturation import add_guard
+    from servetune.backends.onnx.session import open_session
     from servetune.backends.onnxruntime.by_row import convert_by_row
-    from servetune.backends.onnxruntime.convert import convert
-    from servetune.backends.onnxruntime.session import open_session
 
     route, source = trial.route, trial.source
     if trial.fused:

@@ -14,8 +14,8 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from servetune.backends.onnx import graph
+from servetune.backends.onnx.quantizing import saturates
 from servetune.backends.onnx.weights import nothing_to_quantize, prune, quantizable_nodes
-from servetune.backends.onnxruntime.convert import saturates
 
 _DOMAIN = "com.microsoft"
 _BLOCKS = 64, 32, 16

@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 import torch
 
-from servetune.backends.onnxruntime.session import open_session
+from servetune.backends.onnx.session import open_session
 from servetune.backends.runner import CLOSED, Declined, Limits, Then
 from servetune.traffic.drift import NOT_FINITE, OUTSIDE_RANGE
 from servetune.traffic.layout import Shapes

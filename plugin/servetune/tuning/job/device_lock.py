@@ -28,7 +28,7 @@ _GROWTH = 4 * 2**20
 _RESUME = signal.SIGURG  # never sent: only its handler is run
 
 
-class Turn:
+class DeviceLock:
     """One builder at a time loads and builds, so that they neither share memory nor spoil races."""
 
     def __init__(self, lock: Path, stage: Callable[[str], None]) -> None:

@@ -24,8 +24,8 @@ from servetune.store.manifests import Route
 from servetune.traffic.drift import NOT_FINITE
 from servetune.traffic.layout import Shapes, Sizes
 from servetune.traffic.rows import is_held_out
-from servetune.tuning.original.samples import Call, Study
-from servetune.tuning.shapes.shape_range import Reach
+from servetune.tuning.original.samples import Call, Samples
+from servetune.tuning.shapes.shape_range import ShapeRange
 
 QUICK_ROWS = 256
 
@@ -35,7 +35,7 @@ _LOOK_EVERY = 64
 _CORNER_ROWS = 3
 _SUSPECTS = 3
 _MOST_SHAPES = 128
-_ROUNDING = 1e-3  # spreads
+_ROUNDING = 1e-3  # standard deviations
 
 
 @dataclass
@@ -82,11 +82,11 @@ class Exam:
 
 
 class Gate:
-    def __init__(self, study: Study, settings: GateSettings) -> None:
-        self._study, self.settings = study, settings
+    def __init__(self, samples: Samples, settings: GateSettings) -> None:
+        self._samples, self.settings = samples, settings
         self._metric = load_metric(settings)
         self._corners: dict[Sizes, list[tuple[Sequence[Tensor], Answer]]] = {}
-        self._decisions = Decisions(study.outputs)
+        self._decisions = Decisions(samples.outputs)
 
     def examine(
         self, route: LoadedRoute, exam: Exam, enough: int = _MOST_ROWS, as_served: bool = False
@@ -113,7 +113,7 @@ class Gate:
         """With all that the exam has found, which the guards go by."""
         return route.but(
             gated=RULES,
-            outputs=self._study.outputs,
+            outputs=self._samples.outputs,
             tolerance=exam.tolerance(),
             figures=verdict.figures,
             rows=exam.evidence.rows,
@@ -125,8 +125,8 @@ class Gate:
 
     def _judge(self, route: LoadedRoute, exam: Exam) -> Verdict:
         """The original itself is not exact under autocast, nor in a GPU's TF32 convolutions."""
-        study = self._study
-        exact = study.original.device.type == "cpu" and not study.is_rough
+        samples = self._samples
+        exact = samples.original.device.type == "cpu" and not samples.is_rough
         lossless = route.route.precision == "fp32" and (exact or exam.is_within(SAME))
         return judge(exam.evidence, self.settings, lossless=lossless)
 
@@ -139,7 +139,7 @@ class Gate:
         evidence = exam.evidence
         verdict, looked = self._judge(route, exam), evidence.rows
         seen: set[Shapes] = set()
-        typical = [call for call in self._study.calls if call.typical]
+        typical = [call for call in self._samples.calls if call.typical]
         for call in sorted(typical, key=lambda call: not call.outputs):
             settled = evidence.rows >= (enough if call.outputs else min(enough, 2 * QUICK_ROWS))
             if verdict.outcome == "refuse" or evidence.fault:
@@ -157,7 +157,7 @@ class Gate:
 
     def _add_favoured(self, route: LoadedRoute, exam: Exam) -> None:
         """The rarest first."""
-        calls = [call for call in self._study.calls if call.entry.boost or not call.typical]
+        calls = [call for call in self._samples.calls if call.entry.boost or not call.typical]
         rows = 0
         for call in sorted(calls, key=lambda call: -call.entry.boost):
             if rows >= _MOST_FAVOURED or exam.evidence.fault:
@@ -187,61 +187,63 @@ class Gate:
         self, route: LoadedRoute, evidence: Evidence, call: Call, rows: list[int], typical: bool
     ) -> Sequence[Tensor]:
         """The candidate's outputs; none if it, or the original, turns the call away."""
-        study = self._study
-        if not rows or not (expected := study.reference(call)):
+        samples = self._samples
+        if not rows or not (expected := samples.reference(call)):
             return ()
         try:
-            found = route(study.on_device(call.inputs))
+            found = route(samples.on_device(call.inputs))
         except Declined as declined:
             if declined.args[0] == NOT_FINITE and _finite(expected):
                 evidence.fault = "it gives NaN or infinity where the original does not"
             return ()
-        original = study.answer(call.inputs, expected)
-        candidate = rows_first(found, study.outputs.batched)
-        evidence.add(study.outputs.rules, original, candidate, rows, self._metric, typical=typical)
+        original = samples.answer(call.inputs, expected)
+        candidate = rows_first(found, samples.outputs.batched)
+        evidence.add(
+            samples.outputs.rules, original, candidate, rows, self._metric, typical=typical
+        )
         return found
 
     def _recall_neighbours(self, route: LoadedRoute, exam: Exam) -> None:
         """No embedding is stored with an exam, so those of its earlier rows are made again."""
-        wanted = any(rule.kind == "embedding" for rule in self._study.outputs.rules)
+        wanted = any(rule.kind == "embedding" for rule in self._samples.outputs.rules)
         if not wanted or not exam.evidence.rows or exam.worst:
             return
         earlier, left = Evidence(), set(exam.judged)
         exam.evidence.share_pools(earlier)
-        for call in self._study.calls:
+        for call in self._samples.calls:
             if call.typical and earlier.rows < neighbours.MOST_ROWS:
                 rows = {key: row for row, key in enumerate(call.hashes) if key in left}
                 self._compare(route, earlier, call, list(rows.values()), typical=True)
                 left.difference_update(rows)
 
     def corners(
-        self, reach: Reach, sizes: Iterable[Sizes]
+        self, shape_range: ShapeRange, sizes: Iterable[Sizes]
     ) -> Iterable[tuple[Sizes, list[tuple[Sequence[Tensor], Answer]]]]:
         """Calls of these sizes with the original's answers: none where it rejects them."""
         for corner in sizes:
             if corner not in self._corners:
                 calls = self._corners[corner] = []
                 for turn in range(_CORNER_ROWS):
-                    inputs = reach.example(corner, turn)
-                    outputs = reach.answer(inputs)
+                    inputs = shape_range.example(corner, turn)
+                    outputs = shape_range.answer(inputs)
                     if not outputs or not _finite(outputs):
                         break
-                    calls.append((inputs, self._study.answer(inputs, outputs)))
+                    calls.append((inputs, self._samples.answer(inputs, outputs)))
                     if sum(len(original.outputs[0]) for _, original in calls) >= _CORNER_ROWS:
                         break
             yield corner, self._corners[corner]
 
-    def check_corners(self, route: LoadedRoute, reach: Reach, exam: Exam) -> str | None:
+    def check_corners(self, route: LoadedRoute, shape_range: ShapeRange, exam: Exam) -> str | None:
         """What is wrong at the least, usual or largest shape of a profile, or a suspect one."""
-        outputs, envelope, tolerance = self._study.outputs, route.route.envelope, exam.tolerance()
-        corners = {reach.nearest(sizes, box.opt) for box in envelope.boxes for sizes in box}
+        outputs, envelope, tolerance = self._samples.outputs, route.route.envelope, exam.tolerance()
+        corners = {shape_range.nearest(sizes, box.opt) for box in envelope.boxes for sizes in box}
         corners.update(route.route.padding.buckets if route.route.padding else ())
         corners.update(envelope.layout.points(dict.fromkeys(exam.suspects(), 1)))
-        for corner, calls in self.corners(reach, sorted(corners)):
+        for corner, calls in self.corners(shape_range, sorted(corners)):
             found = []
             for inputs, original in calls:
                 try:
-                    candidate = rows_first(route(self._study.on_device(inputs)), outputs.batched)
+                    candidate = rows_first(route(self._samples.on_device(inputs)), outputs.batched)
                 except Declined as declined:
                     if declined.args[0] == NOT_FINITE:
                         found.append(float("inf"))

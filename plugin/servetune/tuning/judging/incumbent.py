@@ -19,24 +19,24 @@ from servetune.model.route import LoadedRoute
 from servetune.store.manifests import Ban, Current, Route
 from servetune.tuning.job.journal import Journal
 from servetune.tuning.judging.gate import QUICK_ROWS, Exam, Gate
-from servetune.tuning.original.samples import Study
+from servetune.tuning.original.samples import Samples
 from servetune.tuning.shapes.padding_proofs import within_proof
 
 log = logging.getLogger("servetune")
 
 
-def load(route: Route, folder: Path, study: Study, journal: Journal) -> LoadedRoute:
+def load(route: Route, folder: Path, samples: Samples, journal: Journal) -> LoadedRoute:
     job = journal.job
     loaded = LoadedRoute(
-        route, folder, study.original.device, job.threads, job.settings.engine_memory
+        route, folder, samples.original.device, job.threads, job.settings.engine_memory
     )
     loaded.warm()
     return loaded
 
 
 class Incumbent:
-    def __init__(self, study: Study, journal: Journal, gate: Gate) -> None:
-        self._study, self._journal, self._gate = study, journal, gate
+    def __init__(self, samples: Samples, journal: Journal, gate: Gate) -> None:
+        self._samples, self._journal, self._gate = samples, journal, gate
         self.loaded: LoadedRoute | None = None
         """Set if it is the one to beat."""
         self.unfit: str | None = None
@@ -51,12 +51,12 @@ class Incumbent:
     def _published(self) -> Route | None:
         current = self._journal.store.current() or Current()
         engine = current.engine(current.published)
-        return engine.route(self._study.signature.id) if engine else None
+        return engine.route(self._samples.signature.id) if engine else None
 
     def _load(self, route: Route) -> LoadedRoute | None:
         try:
             folder = self._journal.store.fetch(route.artifact)
-            return load(route, folder, self._study, self._journal)
+            return load(route, folder, self._samples, self._journal)
         except Damaged as error:
             self.withdraw(str(error), "damaged")
         except (Conflict, StoreError, OSError):
@@ -95,16 +95,16 @@ class Incumbent:
 
     def _may_wait(self, exam: Exam) -> bool:
         """For more rows: it has passed the limits on means before, and no outcome is in doubt."""
-        early = exam.evidence.rows < DECISIVE_ROWS and self._study.has_room(2)
+        early = exam.evidence.rows < DECISIVE_ROWS and self._samples.has_room(2)
         return early and proves_outcomes(exam.evidence, self._gate.settings)
 
     def _brought_up_to_date(self, route: Route) -> Route:
-        apart = _is_dynamic(route) and self._study.runs_row_by_row
-        return within_proof(route, self._study).but(row_by_row=apart)
+        apart = _is_dynamic(route) and self._samples.runs_row_by_row
+        return within_proof(route, self._samples).but(row_by_row=apart)
 
     def _lack(self, loaded: LoadedRoute) -> str | None:
         route = loaded.route
-        if _adds_tiny_constant(self._study):
+        if _adds_tiny_constant(self._samples):
             return "from an export that left out a tiny constant"
         if route.cut and not route.fillers:
             return "to cut padding, which no sample has"
@@ -135,7 +135,7 @@ class Incumbent:
             self._journal.store.ban(ban)
 
 
-def _adds_tiny_constant(study: Study) -> bool:
+def _adds_tiny_constant(samples: Samples) -> bool:
     """Exports from the time of the first rules dropped it, but for TorchScript's."""
     found: list[object] = []
 
@@ -148,10 +148,10 @@ def _adds_tiny_constant(study: Study) -> bool:
                 found.extend(scalar for scalar in scalars if 0 < abs(scalar) <= NEGLIGIBLE)
             return func(*args, **(kwargs or {}))
 
-    if not isinstance(study.original.module, torch.jit.ScriptModule):
-        inputs = next(call.inputs for call in study.calls if study.reference(call))
+    if not isinstance(samples.original.module, torch.jit.ScriptModule):
+        inputs = next(call.inputs for call in samples.calls if samples.reference(call))
         with Sums():
-            study.original(inputs)
+            samples.original(inputs)
     return bool(found)
 
 

@@ -15,7 +15,7 @@ from servetune.backends.runner import Declined
 from servetune.model.route import LoadedRoute
 from servetune.traffic.counts import class_shares
 from servetune.traffic.layout import shape_class
-from servetune.tuning.original.samples import Study
+from servetune.tuning.original.samples import Samples
 
 Contender = Callable[[Sequence[Tensor]], object]
 
@@ -26,14 +26,16 @@ _ROUNDS = 5, 40
 _RESAMPLINGS = 200
 
 
-def draw_calls(study: Study, count: int) -> list[list[Tensor]]:
+def draw_calls(samples: Samples, count: int) -> list[list[Tensor]]:
     """Evenly spaced through the samples by size, each weighted by its class's expected share."""
-    calls = sorted(study.calls, key=lambda call: (sum(map(math.prod, call.shapes)), call.hashes[0]))
+    calls = sorted(
+        samples.calls, key=lambda call: (sum(map(math.prod, call.shapes)), call.hashes[0])
+    )
     classes = [shape_class(call.shapes) for call in calls]
-    shares, sampled = class_shares(study.mix()), Counter(classes)
+    shares, sampled = class_shares(samples.mix()), Counter(classes)
     reached = np.cumsum([shares.get(kind, 0.0) / sampled[kind] for kind in classes])
     picks = np.searchsorted(reached, (np.arange(count) + 0.5) / count * reached[-1])
-    return [study.on_device(calls[pick].inputs) for pick in picks]
+    return [samples.on_device(calls[pick].inputs) for pick in picks]
 
 
 def stopwatch(run: Contender, inputs: Sequence[Tensor]) -> float:
@@ -52,23 +54,23 @@ class Race:
     Only here does the builder use as many `threads` as the worker: fewer would favour engines.
     """
 
-    def __init__(self, study: Study, routes: Sequence[LoadedRoute], threads: int) -> None:
+    def __init__(self, samples: Samples, routes: Sequence[LoadedRoute], threads: int) -> None:
         def as_served(route: LoadedRoute) -> Contender:
             def run(inputs: Sequence[Tensor]) -> None:
                 try:
                     route(inputs)
                 except Declined:
-                    study.original.as_served(inputs)
+                    samples.original.as_served(inputs)
 
             return run
 
-        self._contenders = [study.original.as_served, *map(as_served, routes)]
+        self._contenders = [samples.original.as_served, *map(as_served, routes)]
         self._threads = threads
         self._rounds: list[np.ndarray] = []
-        self._calls = draw_calls(study, 1)
+        self._calls = draw_calls(samples, 1)
         lap = min(self._round(turn).sum() for turn in range(2)) / 1e3
         count = int(min(_CALLS, max(_FEWEST_CALLS, _SECONDS / (_ROUNDS[0] * lap))))
-        self._calls = draw_calls(study, count)
+        self._calls = draw_calls(samples, count)
         self._length = int(np.clip(_SECONDS / (count * lap), *_ROUNDS))
         self.extend()
 

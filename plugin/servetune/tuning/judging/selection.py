@@ -19,8 +19,8 @@ from servetune.tuning.judging.choice import WORTH_ACCURACY, Entrant, Terms, obje
 from servetune.tuning.judging.gate import QUICK_ROWS, Exam, Gate
 from servetune.tuning.judging.incumbent import Incumbent, load
 from servetune.tuning.judging.race import Race
-from servetune.tuning.original.samples import Study
-from servetune.tuning.shapes.shape_range import Reach
+from servetune.tuning.original.samples import Samples
+from servetune.tuning.shapes.shape_range import ShapeRange
 
 _EXTENSIONS = 3  # of a race whose noise leaves the choice open
 _CLEARLY_SLOWER = 1.1
@@ -28,27 +28,27 @@ _CLEARLY_SLOWER = 1.1
 log = logging.getLogger("servetune")
 
 
-class Contest:
+class Selection:
     """Publishes each candidate that passes and is the best choice so far."""
 
-    def __init__(self, study: Study, journal: Journal) -> None:
-        self._study, self._journal, self._store = study, journal, journal.store
+    def __init__(self, samples: Samples, journal: Journal) -> None:
+        self._samples, self._journal, self._store = samples, journal, journal.store
         self._settings = journal.job.settings
-        self._gate = Gate(study, self._settings.gate)
+        self._gate = Gate(samples, self._settings.gate)
         self.reports: list[CandidateReport] = []
         self.pending: list[Pending] = []
         self.published: Route | None = None
-        self._incumbent = Incumbent(study, journal, self._gate)
+        self._incumbent = Incumbent(samples, journal, self._gate)
         self.holder = self._incumbent.loaded
         """The route to beat. Without one, it is the original."""
 
     def load(self, route: Route, folder: Path) -> LoadedRoute:
-        return load(route, folder, self._study, self._journal)
+        return load(route, folder, self._samples, self._journal)
 
     def report(
         self, label: str, precision: str, verdict: Any, reason: str, **more: Any
     ) -> CandidateReport:
-        signature = self._study.signature
+        signature = self._samples.signature
         report = CandidateReport(
             signature=signature.id,
             module=signature.module,
@@ -63,7 +63,7 @@ class Contest:
         return report
 
     def enter(
-        self, route: Route, folder: Path, reach: Reach | None, exam: Exam | None = None
+        self, route: Route, folder: Path, shape_range: ShapeRange | None, exam: Exam | None = None
     ) -> tuple[CandidateReport, bool]:
         """Race, gate and perhaps publish a candidate. Also says whether it was fast enough.
 
@@ -76,7 +76,7 @@ class Contest:
         loaded = None
         try:
             loaded = self.load(route, folder)
-            return self._run(loaded, folder, reach, exam or Exam())
+            return self._run(loaded, folder, shape_range, exam or Exam())
         except (Conflict, StoreError, OSError):
             raise
         except Exception as error:
@@ -87,22 +87,24 @@ class Contest:
                 loaded.close()
 
     def _run(
-        self, loaded: LoadedRoute, folder: Path, reach: Reach | None, exam: Exam
+        self, loaded: LoadedRoute, folder: Path, shape_range: ShapeRange | None, exam: Exam
     ) -> tuple[CandidateReport, bool]:
         route, holder = loaded.route, self.holder
         self._journal.stage(f"racing {route.label}")
-        self._study.refresh()
-        race = Race(self._study, [loaded, *([holder] if holder else [])], self._journal.job.threads)
+        self._samples.refresh()
+        race = Race(
+            self._samples, [loaded, *([holder] if holder else [])], self._journal.job.threads
+        )
 
         self._journal.stage(f"gating {route.label}")
-        self._study.refresh()
+        self._samples.refresh()
         verdict = self._gate.examine(loaded, exam, QUICK_ROWS)
         against = self._objection(race, self._gate.certified(route, exam, verdict))
         fast = against is None
         if fast and verdict.outcome != "refuse":
             verdict = self._gate.examine(loaded, exam)
-        if reach and verdict.outcome != "refuse":
-            fault = self._gate.check_corners(loaded, reach, exam)
+        if shape_range and verdict.outcome != "refuse":
+            fault = self._gate.check_corners(loaded, shape_range, exam)
             verdict = Verdict("refuse", fault, verdict.figures) if fault else verdict
 
         reason, published = verdict.reason, False
@@ -112,7 +114,7 @@ class Contest:
         if verdict.outcome != "refuse" and not fast:
             reason += f"; {against}"
         elif verdict.outcome != "refuse":
-            if reach:
+            if shape_range:
                 self._store.put_artifact(folder, route.artifact)
             if verdict.outcome == "undecided":
                 self.pending.append(
@@ -161,7 +163,7 @@ class Contest:
         """After the last candidate: withdraw what serves, if it is unfit or slow by now."""
         reason, holder = self._incumbent.unfit, self.holder
         if holder and not self.published and self._settings.min_speedup >= 1:
-            original, engine = Race(self._study, [holder], self._journal.job.threads).results()
+            original, engine = Race(self._samples, [holder], self._journal.job.threads).results()
             if np.quantile(engine / original, 0.05) > _CLEARLY_SLOWER:
                 reason = f"it takes {engine[0] / original[0]:.1f} times as long as the original."
                 holder.close()

@@ -141,7 +141,7 @@ def calibration_rows(
     return batches
 
 
-class Study:
+class Samples:
     def __init__(
         self,
         original: Original,

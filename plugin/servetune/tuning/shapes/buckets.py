@@ -18,8 +18,8 @@ from servetune.traffic.fitting import Points, choose_buckets
 from servetune.traffic.layout import BATCH, Sizes
 from servetune.traffic.padding import Padding
 from servetune.tuning.judging.race import Contender, draw_calls, stopwatch
-from servetune.tuning.original.samples import Study
-from servetune.tuning.shapes.shape_range import Reach
+from servetune.tuning.original.samples import Samples
+from servetune.tuning.shapes.shape_range import ShapeRange
 
 MOST_PLANS = 24
 
@@ -40,15 +40,22 @@ class Buckets:
     """`padding` says which axes may be padded, and `points` how often each size is seen."""
 
     def __init__(
-        self, padding: Padding, points: Points, envelope: Envelope, study: Study, reach: Reach
+        self,
+        padding: Padding,
+        points: Points,
+        envelope: Envelope,
+        samples: Samples,
+        shape_range: ShapeRange,
     ) -> None:
         self._padding, self._points, self._envelope = padding, points, envelope
-        self._study, self._reach, self._wide = study, reach, envelope.boxes[-1]
+        self._samples, self._shape_range, self._wide = samples, shape_range, envelope.boxes[-1]
         self._steps = [
             None if axis not in padding.axes else 1 if axis == BATCH else _LENGTH_STEP
             for axis in padding.layout.axes
         ]
-        self._runs = functools.cache(lambda sizes: bool(reach.answer(reach.example(sizes))))
+        self._runs = functools.cache(
+            lambda sizes: bool(shape_range.answer(shape_range.example(sizes)))
+        )
         self._too_large = math.inf
 
     def first(self, room: int) -> Padding:
@@ -72,7 +79,7 @@ class Buckets:
         probes = self._probes(first)
         if not probes:
             return None
-        plain = _times(self._study.original.as_served if first else loaded, probes)
+        plain = _times(self._samples.original.as_served if first else loaded, probes)
         while loaded.runner.maintain():
             pass
         sizes = [max(tensor.numel() for tensor in call) for call in probes]
@@ -134,14 +141,18 @@ class Buckets:
         """
         if not self._runs(sizes):
             return False
-        calls = [self._reach.example(one) for one in (self._wide.opt, sizes)]
-        usual, large = _times(self._study.original.as_served, [*map(self._study.on_device, calls)])
+        calls = [self._shape_range.example(one) for one in (self._wide.opt, sizes)]
+        usual, large = _times(
+            self._samples.original.as_served, [*map(self._samples.on_device, calls)]
+        )
         return large < 2 * usual
 
     def _probes(self, first: Padding | None) -> list[list[Tensor]]:
         if first:
-            return [self._study.on_device(self._reach.example(sizes)) for sizes in first.buckets]
-        drawn = draw_calls(self._study, 40)
+            return [
+                self._samples.on_device(self._shape_range.example(sizes)) for sizes in first.buckets
+            ]
+        drawn = draw_calls(self._samples, 40)
         calls = [call for call in drawn if self._envelope.admits(tuple(t.shape for t in call))]
         return calls[:1] + calls[len(calls) // 2 :][:1] + calls[-1:]
 

@@ -18,25 +18,25 @@ from servetune.traffic.envelope import Envelope
 from servetune.traffic.layout import BATCH
 from servetune.traffic.padding import Padding
 from servetune.traffic.rows import has_trailing_padding, is_held_out
-from servetune.tuning.original.samples import Call, Study
+from servetune.tuning.original.samples import Call, Samples
 from servetune.tuning.shapes.resize import padded
 
 _PROOFS = 12
 _PROOF_ROWS = 48
-_TOLERANCE = 0.01  # spreads: rounding, and no more
+_TOLERANCE = 0.01  # standard deviations: rounding, and no more
 _WORTH_CUTTING = 0.1
 
 
-def _sequence_axis(study: Study, export: Export) -> str | None:
-    mask = study.outputs.mask
+def _sequence_axis(samples: Samples, export: Export) -> str | None:
+    mask = samples.outputs.mask
     axis = None if mask is None else list(export.envelope.layout.inputs.values())[mask][1]
     return axis if isinstance(axis, str) and axis != BATCH else None
 
 
-def _witnesses(study: Study, envelope: Envelope) -> list[Call]:
+def _witnesses(samples: Samples, envelope: Envelope) -> list[Call]:
     calls: list[Call] = []
     rows = 0
-    for call in study.calls:
+    for call in samples.calls:
         usable = any(map(is_held_out, call.hashes)) and envelope.admits(call.shapes)
         if usable and (rows < _PROOF_ROWS or len(calls) < 3) and len(calls) < _PROOFS:
             calls.append(call)
@@ -44,43 +44,43 @@ def _witnesses(study: Study, envelope: Envelope) -> list[Call]:
     return calls
 
 
-def _unchanged(study: Study, call: Call, found: Sequence[Tensor]) -> bool:
-    expected = study.reference(call)
+def _unchanged(samples: Samples, call: Call, found: Sequence[Tensor]) -> bool:
+    expected = samples.reference(call)
     if not expected:
         return True
-    candidate = rows_first(found, study.outputs.batched)
-    original = study.answer(call.inputs, expected)
-    worst = max(distances(study.outputs.rules, original, candidate, worst=True))
-    return worst <= _TOLERANCE * (10 if study.is_rough else 1)
+    candidate = rows_first(found, samples.outputs.batched)
+    original = samples.answer(call.inputs, expected)
+    worst = max(distances(samples.outputs.rules, original, candidate, worst=True))
+    return worst <= _TOLERANCE * (10 if samples.is_rough else 1)
 
 
-def _cut_witnesses(study: Study, cutter: Cutter, envelope: Envelope) -> list[Call]:
+def _cut_witnesses(samples: Samples, cutter: Cutter, envelope: Envelope) -> list[Call]:
     """Only a call that loses something can show that this is harmless."""
-    admitted = (call for call in study.calls if envelope.admits(call.shapes))
+    admitted = (call for call in samples.calls if envelope.admits(call.shapes))
     cut = (call for call in admitted if cutter.cut(call.inputs)[0] is not call.inputs)
     return list(itertools.islice(cut, _PROOFS))
 
 
-def within_proof(route: Route, study: Study) -> Route:
+def within_proof(route: Route, samples: Samples) -> Route:
     """With its cut, or its padding, held to inputs of the kind that proved it."""
-    envelope, mask = route.envelope, study.outputs.mask
+    envelope, mask = route.envelope, samples.outputs.mask
     if route.cut:
         cutter = Cutter(route.cut, envelope.layout)
         found: list[set[float]] = [set() for _ in envelope.layout.inputs]
-        for call in _cut_witnesses(study, cutter, envelope):
+        for call in _cut_witnesses(samples, cutter, envelope):
             for index, piece in cutter.removed(call.inputs):
                 found[index].update((piece.min().item(), piece.max().item()))
         fillers = tuple(min(values) if len(values) == 1 else None for values in found)
         return route.but(fillers=fillers if any(found) else ())
     if route.padding and mask is not None and set(route.padding.axes) - {BATCH}:
-        masks = (to_numpy(call.inputs[mask]) for call in _witnesses(study, envelope))
+        masks = (to_numpy(call.inputs[mask]) for call in _witnesses(samples, envelope))
         return route.but(trailing_padding=all(map(has_trailing_padding, masks)))
     return route
 
 
-def find_cut(study: Study, export: Export, padding_unused: bool) -> Cut | None:
+def find_cut(samples: Samples, export: Export, padding_unused: bool) -> Cut | None:
     """A cut, if traffic has trailing padding and no answer depends on it."""
-    axis, mask, envelope = _sequence_axis(study, export), study.outputs.mask, export.envelope
+    axis, mask, envelope = _sequence_axis(samples, export), samples.outputs.mask, export.envelope
     if axis is None or mask is None or (envelope.conditions and not _any_length(export, axis)):
         return None
     per_position = any(axis in dims for dims in export.outputs)
@@ -93,15 +93,15 @@ def find_cut(study: Study, export: Export, padding_unused: bool) -> Cut | None:
         outputs=export.outputs if per_position else (),
     )
     cutter = Cutter(cut, envelope.layout)
-    sampled = [call.inputs for call in study.calls[:256] if envelope.admits(call.shapes)]
+    sampled = [call.inputs for call in samples.calls[:256] if envelope.admits(call.shapes)]
     before = sum(inputs[mask].numel() for inputs in sampled)
     after = sum(cutter.cut(inputs)[0][mask].numel() for inputs in sampled)
-    witnesses = _cut_witnesses(study, cutter, envelope)
+    witnesses = _cut_witnesses(samples, cutter, envelope)
     if not witnesses or after >= (1 - _WORTH_CUTTING) * before:
         return None
     for call in witnesses:
         inputs, length = cutter.cut(call.inputs)
-        if not _unchanged(study, call, cutter.fill(study.original(inputs), length)):
+        if not _unchanged(samples, call, cutter.fill(samples.original(inputs), length)):
             return None
     return cut
 
@@ -116,10 +116,10 @@ def _any_length(export: Export, axis: str) -> bool:
     )
 
 
-def find_padding(study: Study, export: Export) -> Padding:
+def find_padding(samples: Samples, export: Export) -> Padding:
     """The axes that can be padded, with no buckets yet. With none, shapes must match exactly."""
-    envelope, mask = export.envelope, study.outputs.mask
-    layout, witnesses = envelope.layout, _witnesses(study, envelope)
+    envelope, mask = export.envelope, samples.outputs.mask
+    layout, witnesses = envelope.layout, _witnesses(samples, envelope)
     if any("?" in dims for dims in export.outputs):
         witnesses = []
 
@@ -133,18 +133,20 @@ def find_padding(study: Study, export: Export) -> Padding:
             shapes = layout.shapes(tuple(sizes))
             if shapes != call.shapes and envelope.admits(shapes):
                 try:
-                    outputs = study.original(padded(call.inputs, shapes, mask, envelope.limits))
+                    outputs = samples.original(padded(call.inputs, shapes, mask, envelope.limits))
                 except Exception as error:  # a module may reject padding in any way
                     if is_out_of_memory(error):
                         raise TooLittleMemory("memory ran out in a trial of padding.") from error
                     return False
                 windows = padding.windows(call.shapes)
                 own = [tensor[window] for tensor, window in zip(outputs, windows, strict=True)]
-                if not (all(t.isfinite().all() for t in outputs) and _unchanged(study, call, own)):
+                if not (
+                    all(t.isfinite().all() for t in outputs) and _unchanged(samples, call, own)
+                ):
                     return False
                 tried += 1
         return tried > 0
 
-    wanted = [BATCH if study.outputs.batched else None, _sequence_axis(study, export)]
+    wanted = [BATCH if samples.outputs.batched else None, _sequence_axis(samples, export)]
     axes = tuple(axis for axis in wanted if axis and axis in layout.axes and proved(axis))
     return Padding(layout=layout, axes=axes, buckets=(), outputs=export.outputs, mask=mask)

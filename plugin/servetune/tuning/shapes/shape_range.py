@@ -24,12 +24,12 @@ from servetune.traffic.envelope import Envelope
 from servetune.traffic.fitting import clip, wide_box
 from servetune.traffic.layout import BATCH, Box, Dims, Layout, Shapes, Sizes, find_layout
 from servetune.tuning.original.export import Exported, Specialized, export
-from servetune.tuning.original.samples import Study
+from servetune.tuning.original.samples import Samples
 from servetune.tuning.shapes.resize import resized
 
 GRAPH_FILE = "model.onnx"
 
-_FLOAT_TOLERANCE = 0.05  # spreads; TF32 and autocast in the original stay well below
+_FLOAT_TOLERANCE = 0.05  # standard deviations; TF32 and autocast in the original stay well below
 _BISECTIONS = 10
 _NUDGES = 256
 _SHORT = "memory ran out in a trial of the usual shapes."
@@ -37,22 +37,22 @@ _SHORT = "memory ran out in a trial of the usual shapes."
 log = logging.getLogger("servetune")
 
 
-class Reach:
+class ShapeRange:
     """The export of one signature, made or reused, and the widest box that it is right for."""
 
     def __init__(
-        self, study: Study, store: TargetStore, earlier: Export | None, work: Path, threads: int
+        self, samples: Samples, store: TargetStore, earlier: Export | None, work: Path, threads: int
     ) -> None:
-        self._study, self._threads = study, threads
+        self._samples, self._threads = samples, threads
         self._runner: Runner | None = None
         self._guards: tuple[tuple[float, float], ...] = ()
         self._out_of_memory = False
-        mix = study.mix()
-        mask = study.outputs.mask
+        mix = samples.mix()
+        mask = samples.outputs.mask
         asked = find_layout(
-            study.signature.names,
+            samples.signature.names,
             mix,
-            batch=study.outputs.batched,
+            batch=samples.outputs.batched,
             also=[] if mask is None else [(mask, 1)],
         )
         self._mix = mix
@@ -109,7 +109,7 @@ class Reach:
             try:
                 if self._needed_answer(example) is None:
                     raise Specialized(ones)
-                self._exported = export(self._study.original, layout, example, self.graph)
+                self._exported = export(self._samples.original, layout, example, self.graph)
                 exported.prepare(self.graph, _value_infos(layout, example))
                 if self._start():
                     return
@@ -140,7 +140,7 @@ class Reach:
             self._runner = open_runner(ONNXRUNTIME, self.graph, threads=self._threads)
         except Exception as error:
             _raise_if_short(error, True)
-            if self._study.original.device.type == "cpu":
+            if self._samples.original.device.type == "cpu":
                 raise Untunable(
                     f"ONNX Runtime cannot run the export ({one_line(error)})."
                 ) from error
@@ -148,13 +148,15 @@ class Reach:
         return self._works(self._typical, needed=True)
 
     def example(self, sizes: Sizes, turn: int = 0) -> list[Tensor]:
-        sources = [call.inputs for call in self._study.calls[turn * 8 :][:8] or self._study.calls]
-        return resized(sources, self.layout, sizes, self._study.outputs.mask, self._guards)
+        sources = [
+            call.inputs for call in self._samples.calls[turn * 8 :][:8] or self._samples.calls
+        ]
+        return resized(sources, self.layout, sizes, self._samples.outputs.mask, self._guards)
 
     def answer(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
         """The outputs of the original, or None if it rejects the call or has no room for it."""
         try:
-            return self._study.original(inputs)
+            return self._samples.original(inputs)
         except Exception as error:  # noqa: BLE001 - a module may reject a shape in any way
             self._out_of_memory = is_out_of_memory(error)
             return None
@@ -167,7 +169,7 @@ class Reach:
         return outputs
 
     def _works(self, sizes: Sizes, needed: bool = False) -> bool:
-        inputs, outputs = self.example(sizes), self._study.outputs
+        inputs, outputs = self.example(sizes), self._samples.outputs
         expected = self._needed_answer(inputs) if needed else self.answer(inputs)
         if expected is None or self._runner is None:
             return expected is not None
@@ -177,8 +179,8 @@ class Reach:
             _raise_if_short(error, needed)
             log.info("The export fails at sizes %s: %s", sizes, one_line(error))
             return False
-        original = self._study.answer(inputs, expected)
-        limit = _FLOAT_TOLERANCE * (4 if self._study.is_rough else 1)
+        original = self._samples.answer(inputs, expected)
+        limit = _FLOAT_TOLERANCE * (4 if self._samples.is_rough else 1)
         return max(distances(outputs.rules, original, found)) <= limit
 
     def _widen(self) -> Box:
@@ -227,15 +229,15 @@ class Reach:
 
     def _limits(self) -> tuple[tuple[float, float], ...]:
         """Indices may be anywhere in their table, and floats a little outside what was seen."""
-        study, tables = self._study, exported.table_sizes(self.graph)
-        limits, masks = [], study.additive_masks
-        for index, (low, high) in enumerate(study.value_ranges()):
-            name = study.signature.names[index]
-            if index == study.outputs.mask:
+        samples, tables = self._samples, exported.table_sizes(self.graph)
+        limits, masks = [], samples.additive_masks
+        for index, (low, high) in enumerate(samples.value_ranges()):
+            name = samples.signature.names[index]
+            if index == samples.outputs.mask:
                 low, high = 0, 1
             elif name in tables:
                 low, high = 0, tables[name] - 1
-            elif study.calls[0].inputs[index].is_floating_point() and index not in masks:
+            elif samples.calls[0].inputs[index].is_floating_point() and index not in masks:
                 low, high = low - (high - low) / 4, high + (high - low) / 4
             limits.append((low, high))
         return tuple(limits)
