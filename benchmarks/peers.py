@@ -14,9 +14,10 @@ import torch
 from onnxruntime import quantization
 
 from servetune import CalibrationSet, Profile
-from servetune.backends import TENSORRT, open_runner
+from servetune.backends import TENSORRT
 from servetune.backends.onnx.graph import copy_model
 from servetune.backends.onnx.quantizing import saturates
+from servetune.backends.wrapping import open_runner
 from servetune.model.structure import to_numpy
 
 Inputs = dict[str, torch.Tensor]

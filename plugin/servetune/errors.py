@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import logging
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 _DISCREET = ContextVar("discreet", default=False)
 _QUOTABLE = (  # errors that are raised with no tensor's values at hand
@@ -26,8 +28,39 @@ class ServeTuneError(Exception):
     """A fault that the user can mend. The message names the cause and the remedy."""
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """Why something is not tuned, and what the user can do about it."""
+
+    kind: str
+    """What is in the way: the `module`, its `export`, a `setting` or a `backend`."""
+    what: str
+    remedy: str
+    where: str = ""
+    """The call, the line of the model or the setting."""
+
+    def __str__(self) -> str:
+        return f"{self.what} {self.remedy}"
+
+
 class Untunable(ServeTuneError):
     """The module cannot be tuned safely, and trying again would not change that."""
+
+    def __init__(self, what: str, remedy: str, kind: str = "module", where: str = "") -> None:
+        self.refusal = Refusal(kind, what, remedy, where)
+        super().__init__(what, remedy)
+
+    def __str__(self) -> str:
+        return str(self.refusal)
+
+
+NAME_A_PART = "Name a part of it that does not in servetune.modules."
+
+
+def did_you_mean(word: object, choices: Iterable[str], cutoff: float = 0) -> str:
+    """A question that names the nearest choice, if any is as like the word as `cutoff`."""
+    nearest = difflib.get_close_matches(str(word), list(choices), n=1, cutoff=cutoff)
+    return f"Did you mean {nearest[0]}?" if nearest else ""
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:
@@ -36,7 +69,7 @@ def one_line(error: BaseException, limit: int = 300) -> str:
     if isinstance(error, ServeTuneError | Unreachable):
         return " ".join(lines)[: 2 * limit]
     if _DISCREET.get() and _may_quote_input(error):
-        return f"{type(error).__name__}{_place(error)}"[:limit]
+        return f"{type(error).__name__} at {place_of(error)}".removesuffix(" at ")[:limit]
     return f"{type(error).__name__}: {lines[0] if lines else ''}"[:limit]
 
 
@@ -60,13 +93,13 @@ def _may_quote_input(error: BaseException) -> bool:
     return not f"{type(error).__module__}.{type(error).__name__}".startswith(_QUOTABLE)
 
 
-def _place(error: BaseException) -> str:
+def place_of(error: BaseException) -> str:
     """The innermost line outside torch: the one that called the operator, not the operator's."""
     place = ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         if not frame.f_globals.get("__name__", "").startswith("torch."):
             code = frame.f_code
-            place = f" at {os.path.basename(code.co_filename)}:{line} in {code.co_name}"
+            place = f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}"
     return place
 
 

@@ -124,13 +124,14 @@ def _step(traffic: Traffic, snapshot: Snapshot, settings: Settings) -> tuple[str
     def when(trigger: str, task: Task, pause: float, about: str) -> tuple[str, Task] | Wait:
         if lacking := _lacking(traffic, task.since, snapshot.now, settings):
             return Wait(f"{about} {lacking.why}".strip())
-        left = (attempt.time if attempt else 0) + min(pause, _LONGEST_WAIT) - snapshot.now
+        left = (attempt.time if attempt else 0) + pause - snapshot.now
         return Wait(f"{about} The next build is in {_span(left)}.") if left > 0 else (trigger, task)
 
     if attempt is None and not served:
         return when("enough samples", task, 0, "")
     attempt = attempt or Attempt(outcome="kept")
-    backed_off = settings.cooldown * 2 ** min(attempt.setbacks, 20)
+    backed_off = back_off(settings.cooldown, attempt.setbacks + 1)
+    retry = back_off(_FIRST_RETRY, attempt.setbacks)
 
     ban = next((b for b in reversed(snapshot.current.bans) if b.concerns(traffic.signature)), None)
     was_served = attempt.outcome in ("published", "kept")
@@ -139,11 +140,11 @@ def _step(traffic: Traffic, snapshot: Snapshot, settings: Settings) -> tuple[str
         if ban.kind == "rollback":
             return Wait(about)
         if ban.kind == "damaged":
-            return when("engine damaged", task, _retry_after(attempt), about)
+            return when("engine damaged", task, retry, about)
         fresh = task.but(since=ban.time, only_since=True)
         return when("engine withdrawn", fresh, backed_off, about)
     if attempt.outcome in ("failed", "skipped"):
-        return when("retry", task, _retry_after(attempt), attempt.reason)
+        return when("retry", task, retry, attempt.reason)
     routes = [pending.route for pending in attempt.pending] + ([served] if served else [])
     if any(route.gated < RULES for route in routes):
         if traffic.rows() >= 2 * (attempt.scarce or 0):
@@ -201,8 +202,9 @@ def _lacking(traffic: Traffic, since: float, now: float, settings: Settings) -> 
     return Wait(f"Not tuned yet: {cause}. To build from {rows}, {remedy}.")
 
 
-def _retry_after(attempt: Attempt) -> float:
-    return float(_FIRST_RETRY * 2 ** min(max(attempt.setbacks - 1, 0), 20))
+def back_off(first: float, failures: int, longest: float = _LONGEST_WAIT) -> float:
+    """The pause after some failures in a row. It doubles with each."""
+    return min(first * 2.0 ** min(max(failures - 1, 0), 20), longest)
 
 
 def _worth_judging(traffic: Traffic, attempt: Attempt, now: float) -> bool:

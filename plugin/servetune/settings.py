@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
+from servetune.backends import DEVICES
 from servetune.data import digest
-from servetune.errors import ServeTuneError
+from servetune.errors import ServeTuneError, did_you_mean
 from servetune.quantities import Amount, Count, Seconds, Share, Size
 
 SECTION = "servetune"
@@ -41,6 +41,7 @@ def _listed(value: Any) -> Any:
 
 Word = BeforeValidator(_word)
 Precision = Annotated[Literal["fp32", "fp16", "bf16", "int8", "fp8"], Word]
+Backend = Annotated[Literal[*DEVICES], Word]  # type: ignore[valid-type]
 Kind = Annotated[Literal["scores", "labels", "embedding", "values", "exact"], Word]
 
 
@@ -77,6 +78,7 @@ class Settings(_Section):
     max_sample_bytes: Size = ByteSize(10**9)
     max_sample_age: Annotated[Seconds, Field(gt=0)] = 7 * 86400
 
+    backends: Annotated[tuple[Backend, ...] | None, BeforeValidator(_listed)] = None
     precisions: Annotated[tuple[Precision, ...] | None, BeforeValidator(_listed)] = None
     calibration: Annotated[Literal["auto", "max", "entropy", "percentile"], Word] = "auto"
     min_speedup: Amount = 1.1
@@ -154,10 +156,6 @@ def _path(fault: ErrorDetails) -> list[str]:
     return [str(part) for part in fault["loc"] if not isinstance(part, int)]
 
 
-def _nearest(word: object, choices: Iterable[str]) -> str:
-    return difflib.get_close_matches(str(word).lower(), list(choices), n=1, cutoff=0)[0]
-
-
 def _explain(fault: ErrorDetails) -> str:
     path = _path(fault)
     subject = ".".join(["servetune", *path])
@@ -167,12 +165,12 @@ def _explain(fault: ErrorDetails) -> str:
         subject = subject if subject.isprintable() else repr(subject)
         if len(path) > 1 and path[-1] in Settings.model_fields:
             return f"{subject} is not a setting of the gate. Indent it as far as 'gate:'."
-        return f"{subject} is not a setting. Did you mean {_nearest(path[-1], known)}?"
+        return f"{subject} is not a setting. {did_you_mean(path[-1].lower(), known)}"
     found = f"{subject} is {_shown(fault['input'])}"
     if fault["type"] == "literal_error":
         choices = re.findall(r"'([^']+)'", str(fault["ctx"]["expected"]))
-        nearest = _nearest(_shown(fault["input"]).strip("'"), choices)
-        return f"{found} but should be one of {', '.join(choices)}. Did you mean {nearest}?"
+        hint = did_you_mean(_shown(fault["input"]).strip("'").lower(), choices)
+        return f"{found} but should be one of {', '.join(choices)}. {hint}"
     if fault["type"].startswith("byte_size"):
         return f"{found}: expected a size such as 500MB or 2GB."
     if fault["type"] == "string_pattern_mismatch":

@@ -13,10 +13,11 @@ import torch
 
 from library import toys
 from servetune import BuildOptions, Profile
-from servetune.backends import TENSORRT, open_runner
+from servetune.backends import TENSORRT
 from servetune.backends.cuda import graph
 from servetune.backends.tensorrt.build import build_plan
 from servetune.backends.tensorrt.library import is_rtx
+from servetune.backends.wrapping import open_runner
 from servetune.traffic.layout import Layout
 from servetune.traffic.padding import Padding
 

@@ -11,7 +11,7 @@ import time
 import numpy as np
 import pytest
 
-from servetune.backends.onnxruntime.runner import OnnxRuntimeRunner
+from servetune.backends.guarded import Guarded
 from servetune.control import operations
 from servetune.errors import Conflict
 from servetune.model.route import LoadedRoute
@@ -81,7 +81,7 @@ def test_invariant_2_no_engine_serves_before_it_has_passed_and_won(rig, monkeypa
 
 def test_an_engine_that_is_wrong_at_one_rare_size_is_refused(rig, monkeypatch):
     """The fault: wrong classes at one length in a hundred calls, which every mean allows."""
-    run = OnnxRuntimeRunner.run
+    run = Guarded.run
 
     def faulty(runner, inputs, *rest):
         found = run(runner, inputs, *rest)
@@ -90,7 +90,7 @@ def test_an_engine_that_is_wrong_at_one_rare_size_is_refused(rig, monkeypatch):
     worker = rig("Text", gate={"max_accuracy_loss": 5}, min_samples=900)
     worker.send(900)
     worker.send(8, length=33)
-    monkeypatch.setattr(OnnxRuntimeRunner, "run", faulty)
+    monkeypatch.setattr(Guarded, "run", faulty)
     status = worker.build()
     assert status["engine"] is None and "at shape (1, 33)" in status["why"]
 

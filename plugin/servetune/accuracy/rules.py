@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -10,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from servetune.data import Data
-from servetune.errors import Untunable
+from servetune.errors import Untunable, did_you_mean
 
 Kind = Literal["scores", "labels", "embedding", "values", "exact", "unclear"]
 Squash = Literal["softmax", "sigmoid"]
@@ -77,11 +76,9 @@ def infer_rules(
 def check_names(given: Collection[str], names: Sequence[str]) -> None:
     """Raises Untunable if `gate.outputs` names an output that there is not."""
     for name in sorted(set(given) - set(names)):
-        nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
-        raise Untunable(
-            f"servetune.gate.outputs names {name!r} but the outputs are "
-            f"{', '.join(dict.fromkeys(names))}. Did you mean {nearest}?"
-        )
+        outputs = ", ".join(dict.fromkeys(names))
+        what = f"servetune.gate.outputs names {name!r} but the outputs are {outputs}."
+        raise Untunable(what, did_you_mean(name, names), "setting", "gate.outputs")
 
 
 def _rule(

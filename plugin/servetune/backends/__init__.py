@@ -1,38 +1,41 @@
-"""The runtimes that engines are built for. Each quantizes, builds, loads and runs."""
+"""The runtimes that engines are built for. Each has a folder, whose `backend.py` is its way in."""
 
 from __future__ import annotations
 
-from pathlib import Path
+import functools
+import importlib
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from servetune.errors import Untunable
+
 if TYPE_CHECKING:
-    import torch
+    from servetune.backends.interface import Backend
 
-    from servetune.backends.runner import Limits, Runner
-    from servetune.traffic.padding import Padding
-
-ONNXRUNTIME = "onnxruntime"
-TENSORRT = "tensorrt"
-ENGINE_FILE = {ONNXRUNTIME: "model.onnx", TENSORRT: "model.plan"}
+ONNXRUNTIME, TENSORRT = "onnxruntime", "tensorrt"
+DEVICES = {
+    "onnxruntime": "cpu",
+    "tensorrt": "cuda",
+}
+"""Every backend, with the kind of device that it runs on. The first of a kind is its default."""
 SATURATION = "servetune.saturation"
 """The last output of an engine with statically quantized activations."""
 
 
-def open_runner(
-    backend: str,
-    engine: Path,
-    *,
-    device: torch.device | str = "cuda",
-    threads: int | None = None,
-    limits: Limits | None = None,
-    padding: Padding | None = None,
-    memory: int = 2**30,
-) -> Runner:
-    """Load an engine file. `threads` is for the CPU; `device`, `padding` and `memory` the GPU."""
-    if backend == ONNXRUNTIME:
-        from servetune.backends.onnxruntime.runner import OnnxRuntimeRunner
+@functools.cache
+def get(name: str) -> Backend:
+    backend: Backend = importlib.import_module(f"{__name__}.{name}.backend").BACKEND
+    return backend
 
-        return OnnxRuntimeRunner(engine, threads, limits)
-    from servetune.backends.tensorrt.runner import TensorRTRunner
 
-    return TensorRTRunner(engine, device, limits, padding, memory)
+def usable(device: str, wanted: Collection[str] | None = None) -> list[Backend]:
+    """Those of the `wanted` that run here on `cpu` or `cuda`. Raises Untunable if none does."""
+    names = [name for name, kind in DEVICES.items() if kind == device]
+    chosen = [get(name) for name in names if name in (wanted or names)]
+    refusals = [backend.unavailable() for backend in chosen]
+    if not chosen:
+        what = f"servetune.backends names no backend for the module's device, {device}."
+        raise Untunable(what, f"Add {' or '.join(names)}.", "setting", "backends")
+    if refusals[0] and all(refusals):
+        raise Untunable(refusals[0].what, refusals[0].remedy, "backend", chosen[0].name)
+    return [backend for backend, refusal in zip(chosen, refusals, strict=True) if not refusal]

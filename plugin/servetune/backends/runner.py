@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from servetune.traffic.layout import Shapes
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
 Limits = Sequence[tuple[float, float]]
@@ -19,6 +20,16 @@ Then = Callable[[list["torch.Tensor"]], Any]
 
 class Declined(Exception):
     """The engine should not answer this call. The only argument is the reason, for counting."""
+
+
+class CpuEngine(Protocol):
+    """What a CPU's backend loads. It needs no torch, and any thread may call it."""
+
+    input_names: Sequence[str]
+    output_names: Sequence[str]
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The inputs may have any strides. The outputs belong to the caller."""
 
 
 class Runner(Protocol):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 from typing import Any, NamedTuple
 
-from servetune.errors import Conflict, UnknownModel
+from servetune.errors import Conflict, UnknownModel, did_you_mean
 from servetune.store.records import Heartbeat
 from servetune.store.status import describe_workers
 from servetune.store.store import Home, ModelStore, Store
@@ -44,12 +43,9 @@ def versions_of(spec: str, home: Home | None = None) -> list[Served]:
     known = store.models()
     heartbeats = store.model(name).heartbeats() if name in known else []
     if not heartbeats:
-        nearest = difflib.get_close_matches(name, [other for other in known if other != name], n=1)
-        hint = "Serve a wrapped archive under that name, with the same SERVETUNE_HOME."
-        raise UnknownModel(
-            f"The store at {store.home} has no model {name!r}. "
-            + (f"Did you mean {nearest[0]}?" if nearest else hint)
-        )
+        hint = did_you_mean(name, set(known) - {name}, cutoff=0.6)
+        hint = hint or "Serve a wrapped archive under that name, with the same SERVETUNE_HOME."
+        raise UnknownModel(f"The store at {store.home} has no model {name!r}. {hint}")
     chosen = [heartbeat for heartbeat in heartbeats if version in ("", heartbeat.version)]
     if not chosen:
         versions = ", ".join(dict.fromkeys(heartbeat.version for heartbeat in heartbeats))

@@ -13,11 +13,12 @@ from typing import Literal
 import torch
 
 from servetune.accuracy.evidence import Metric
-from servetune.backends import ONNXRUNTIME, TENSORRT, open_runner
+from servetune.backends import ONNXRUNTIME, TENSORRT
 from servetune.backends.files import replacing
 from servetune.backends.onnx import graph
 from servetune.backends.onnx.graph import Feed, Ranges, TensorSpec
 from servetune.backends.tensorrt.build import BuildOptions, build_plan
+from servetune.backends.wrapping import open_runner
 from servetune.errors import ServeTuneError, one_line
 from servetune.library.checks import (
     CONVERTERS,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from servetune.backends.onnx import quantizing as for_onnxruntime
 from servetune.backends.tensorrt import convert as for_tensorrt
 from servetune.backends.tensorrt.build import BuildOptions, check_options
 from servetune.backends.tensorrt.library import load_library
-from servetune.errors import ServeTuneError
+from servetune.errors import ServeTuneError, did_you_mean
 from servetune.settings import GateSettings
 from servetune.tuning.calibration.sets import CalibrationSet
 
@@ -88,7 +87,7 @@ def check_paths(read: Sequence[StrPath | None], written: Sequence[StrPath | None
 def _one_of(subject: str, value: str, choices: Collection[str]) -> str:
     if (word := value.strip().lower()) in choices:
         return word
-    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+    hint = did_you_mean(word, choices)
     raise ServeTuneError(
-        f"{subject} is {value!r} but should be one of {', '.join(choices)}. Did you mean {nearest}?"
+        f"{subject} is {value!r} but should be one of {', '.join(choices)}. {hint}"
     )

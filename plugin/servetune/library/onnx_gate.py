@@ -15,9 +15,10 @@ import torch
 from servetune.accuracy.evidence import Evidence, Metric
 from servetune.accuracy.rules import Answer, infer_rules
 from servetune.accuracy.verdict import Verdict, judge
-from servetune.backends import ONNXRUNTIME, open_runner
+from servetune.backends import ONNXRUNTIME
 from servetune.backends.onnx.graph import Feed, load_model
 from servetune.backends.runner import Declined, Runner
+from servetune.backends.wrapping import open_runner
 from servetune.errors import ServeTuneError, one_line
 from servetune.settings import GateSettings
 from servetune.traffic.rows import find_mask, is_batched

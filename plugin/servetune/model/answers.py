@@ -40,8 +40,7 @@ def load_metric(gate: GateSettings) -> Metric | None:
         module = importlib.import_module(file.removesuffix(".py").split("/")[-1])
         metric: Metric = getattr(module, name)
     except (ImportError, AttributeError) as error:
-        raise Untunable(
-            f"servetune.gate.metric is {gate.metric} but cannot be loaded ({one_line(error)}). "
-            "Add the file to the archive with --extra-files."
-        ) from error
+        what = f"servetune.gate.metric is {gate.metric} but cannot be loaded ({one_line(error)})."
+        remedy = "Add the file to the archive with --extra-files."
+        raise Untunable(what, remedy, "setting", "gate.metric") from error
     return metric

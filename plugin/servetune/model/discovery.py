@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +10,7 @@ from types import FunctionType, ModuleType
 import torch
 from torch import nn
 
-from servetune.errors import Untunable
+from servetune.errors import Untunable, did_you_mean
 
 _DEPTH = 4
 _BREADTH = 256
@@ -24,8 +23,8 @@ def find_modules(roots: Iterable[object], wanted: Sequence[str] | None) -> dict[
         return _outermost({path: _resolve(path, found) for path in wanted})
     if not found:
         raise Untunable(
-            "The handler holds no torch.nn.Module with weights after initialize, "
-            "so there is nothing to tune."
+            "The handler holds no torch.nn.Module with weights after initialize.",
+            "There is nothing to tune until it loads one there.",
         )
     return {k: v for path, module in found.items() for k, v in _tunable_parts(path, module)}
 
@@ -101,11 +100,9 @@ def _resolve(path: str, found: dict[str, nn.Module]) -> nn.Module:
     } | found
     module = named.get(path.removeprefix("self."))
     if module is None:
-        nearest = difflib.get_close_matches(path, named, n=1, cutoff=0)
-        hint = f"Did you mean {nearest[0]}?" if nearest else "It holds none at all."
-        raise Untunable(
-            f"servetune.modules names {path} but the handler has no such module. {hint}"
-        )
+        what = f"servetune.modules names {path} but the handler has no such module."
+        hint = did_you_mean(path, named) or "It holds none at all."
+        raise Untunable(what, hint, "setting", "modules")
     return module
 
 
@@ -125,6 +122,7 @@ def device_of(modules: Iterable[nn.Module]) -> torch.device:
     if len(devices) > 1 or any(device.type not in ("cpu", "cuda") for device in devices):
         raise Untunable(
             f"The weights lie on {', '.join(sorted(map(str, devices)))}, but only the CPU or one "
-            "CUDA device can be tuned for. Name the modules of one device in servetune.modules."
+            "CUDA device can be tuned for.",
+            "Name the modules of one device in servetune.modules.",
         )
     return devices.pop() if devices else torch.device("cpu")

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from servetune.backends import ENGINE_FILE, SATURATION, open_runner
+from servetune import backends
+from servetune.backends import SATURATION
 from servetune.backends.runner import Declined, Then
+from servetune.backends.wrapping import open_runner
 from servetune.errors import ServeTuneError
 from servetune.model.cutter import Cutter
 from servetune.model.decisions import Decisions, to_host
@@ -35,7 +37,7 @@ class LoadedRoute:
         self.route, self.device = route, device
         self.runner = open_runner(
             route.backend,
-            folder / ENGINE_FILE[route.backend],
+            folder / backends.get(route.backend).engine_file,
             device=device,
             threads=threads,
             limits=route.envelope.limits,

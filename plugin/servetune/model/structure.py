@@ -190,7 +190,8 @@ def revive(described: Sequence[Any], device: torch.device) -> Node:
         kind = getattr(kind, part, None)
     container = isinstance(kind, type) and issubclass(kind, tuple | list | dict | UserDict)
     if not (container or dataclasses.is_dataclass(kind)):
-        raise Untunable(f"The module takes a {name}, which the handler's initialize does not load.")
+        what = f"The module takes a {name}, which the handler's initialize does not load."
+        raise Untunable(what, "Import that class at the top of the handler.")
     children = tuple(revive(child, device) for child in rest[0])
     code = {"sequence": SEQUENCE, "mapping": MAPPING, "fields": FIELDS}[tag]
     return code, kind, children, *map(tuple, rest[1:])

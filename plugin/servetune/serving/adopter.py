@@ -19,6 +19,7 @@ from servetune.model.answers import answer, rows_first
 from servetune.model.memory import release_memory, require_memory
 from servetune.model.route import LoadedRoute
 from servetune.model.structure import Node, structure_id
+from servetune.policy import back_off
 from servetune.serving.faults import log
 from servetune.serving.signature_state import Live, SignatureState
 from servetune.serving.target import Target
@@ -74,7 +75,7 @@ class Adopter:
                 self._adopt(wanted, states, afresh=current.reloads != self.reloads)
             except Exception as error:
                 tries = self._failed[1] + 1 if key == self._failed[0] else 1
-                pause = min(_FIRST_RETRY * 2 ** min(tries - 1, 20), _LONGEST_RETRY)
+                pause = back_off(_FIRST_RETRY, tries, _LONGEST_RETRY)
                 self._failed = key, tries, time.monotonic() + pause
                 self.problem = f"Engine {wanted.id} was not adopted: {one_line(error)}"
                 if isinstance(error, Damaged):

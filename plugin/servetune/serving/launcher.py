@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from servetune.policy import BUILDER_NICENESS, Job
+from servetune.policy import BUILDER_NICENESS, Job, back_off
 
 _LOG_BYTES = 4 * 2**20
 
@@ -41,8 +41,7 @@ class Launcher:
             self._crashes = self._crashes + 1 if process.returncode else 0
             self.problem = None
             if process.returncode:
-                self._not_before = time.monotonic() + min(2.0**self._crashes, 3600)
-                self._crashes = min(self._crashes, 20)
+                self._not_before = time.monotonic() + back_off(2, self._crashes, 3600)
                 self.problem = (
                     f"The builder ended with status {process.returncode} and will be started "
                     f"again. Its log is {self._log}"

@@ -57,6 +57,8 @@ class Route(Data):
     signature: Signature
     label: str
     backend: str
+    release: str = ""
+    """The backend's. Empty in a target whose id holds it."""
     precision: str
     artifact: Artifact
     envelope: Envelope

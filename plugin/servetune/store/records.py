@@ -7,6 +7,7 @@ from typing import Literal
 
 from servetune.accuracy.evidence import Evidence
 from servetune.data import Data
+from servetune.errors import Refusal
 from servetune.machine import Process
 from servetune.store.manifests import Artifact, Route
 from servetune.traffic.drift import Window
@@ -81,6 +82,7 @@ class Attempt(Data):
     reason: str = ""
     final: bool = False
     """Another try would end the same way."""
+    refusal: Refusal | None = None
     setbacks: int = 0
     """Tries in a row that ended with nothing lasting."""
     traffic: Window = Window()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from servetune.errors import Damaged, Unfamiliar
@@ -43,6 +44,7 @@ def describe_workers(
         "version": lead.version,
         "state": state,
         "why": damage or why,
+        "refusals": [asdict(a.refusal) for a in ledger.attempts.values() if a.refusal],
         "engine": engine and _engine(engine),
         "builder": lease and _builder(lease, ledger),
         "workers": [_worker(worker) for worker in workers],

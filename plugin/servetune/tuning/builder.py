@@ -97,7 +97,7 @@ def _concluding(journal: Journal, signature: str | None, work: Callable[[], None
         raise
     except Untunable as error:
         log.exception("The module cannot be tuned.")
-        journal.abandon("refused", one_line(error), True, signature)
+        journal.abandon("refused", one_line(error), True, signature, error.refusal)
     except TooLittleMemory as error:
         journal.abandon("skipped", f"The build was skipped: {error}", False, signature)
     except Exception as error:
@@ -167,7 +167,8 @@ def _load(
     if weights_digest(modules) != job.weights:
         raise Untunable(
             "A fresh initialize gives other weights than the worker has, so an engine built from "
-            "it would be wrong. Load every weight in initialize, and change none afterwards."
+            "it would be wrong.",
+            "Load every weight in initialize, and change none afterwards.",
         )
     torch.set_num_threads(job.build_threads)
     return modules

@@ -9,7 +9,8 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from servetune.backends import ENGINE_FILE, TENSORRT
+from servetune import backends
+from servetune.backends import TENSORRT
 from servetune.backends.runner import Declined
 from servetune.backends.tensorrt.engine import weights_path
 from servetune.errors import Conflict, Damaged, ServeTuneError, StoreError, one_line
@@ -206,7 +207,7 @@ class Pipeline:
 
     def _choose(self, buckets: Buckets, route: Route, folder: Path) -> Padding | None:
         """Fixed shapes for a candidate, by the time and the memory that it takes."""
-        engine, memory = folder / ENGINE_FILE[TENSORRT], self._settings.engine_memory
+        engine, memory = folder / backends.get(TENSORRT).engine_file, self._settings.engine_memory
         weights = weights_path(engine)
         shared = weights.stat().st_size if weights.exists() else 0
         plans = len(route.padding.buckets if route.padding else route.envelope.boxes)

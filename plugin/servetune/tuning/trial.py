@@ -17,7 +17,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
-from servetune.backends import ENGINE_FILE, ONNXRUNTIME
+from servetune import backends
+from servetune.backends import ONNXRUNTIME
 from servetune.data import Data
 from servetune.errors import ServeTuneError, discreet, one_line
 from servetune.store.manifests import Route
@@ -177,7 +178,7 @@ def main() -> None:
     settle(trial.parent)
     make = _make_for_cpu if trial.route.backend == ONNXRUNTIME else _make_for_gpu
     try:
-        make(trial, trial.folder / ENGINE_FILE[trial.route.backend])
+        make(trial, trial.folder / backends.get(trial.route.backend).engine_file)
     except Exception as error:
         with discreet() if trial.calibration else contextlib.nullcontext():
             logging.getLogger("servetune").exception("The candidate failed.")

@@ -2,9 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
+
+
+class Session:
+    """See `CpuEngine`."""
+
+    def __init__(self, model: Path, threads: int) -> None:
+        session = self._session = open_session(model, threads)
+        self.input_names: Sequence[str] = [value.name for value in session.get_inputs()]
+        self.output_names: Sequence[str] = [value.name for value in session.get_outputs()]
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        feed = dict(zip(self.input_names, inputs, strict=True))
+        # ONNX Runtime's arrays may lie in its arena, or in an input that is passed through.
+        return [array.copy() for array in self._session.run(self.output_names, feed)]
 
 
 def open_session(model: Path, threads: int) -> onnxruntime.InferenceSession:

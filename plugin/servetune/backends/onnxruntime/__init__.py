@@ -1,1 +1,1 @@
-"""ONNX Runtime on the CPU."""
+"""The backend `onnxruntime`."""

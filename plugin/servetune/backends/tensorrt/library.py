@@ -8,7 +8,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from servetune.errors import ServeTuneError, one_line
+from servetune.errors import Untunable, one_line
 
 _CHOICE = "POLYGRAPHY_USE_TENSORRT_RTX"
 _RTX = "tensorrt_rtx"
@@ -50,10 +50,11 @@ def load_library() -> Any:
         _bind_polygraphy(library)
         return library
     other = "" if choice is None else f", or unset {_CHOICE}, which rules out the other library"
-    raise ServeTuneError(
-        f"TensorRT cannot be loaded ({'; '.join(faults)}). "
+    raise Untunable(
+        f"TensorRT cannot be loaded ({'; '.join(faults)}).",
         f"Run pip install 'servetune[{extra('tensorrt')}]', "
-        f"or 'servetune[{extra(_RTX)}]' for an RTX card{other}."
+        f"or 'servetune[{extra(_RTX)}]' for an RTX card{other}.",
+        "backend",
     )
 
 

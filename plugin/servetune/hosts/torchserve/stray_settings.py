@@ -7,7 +7,6 @@ that name. Any other is in doubt, and is only worth a note.
 
 from __future__ import annotations
 
-import difflib
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,6 +16,7 @@ from typing import NamedTuple
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from servetune.errors import did_you_mean
 from servetune.hosts.torchserve.strict_yaml import ODD_SPACE, Entry, construct, entries, line_of
 from servetune.quantities import AMBIGUOUS
 from servetune.settings import SECTION, GateSettings, Settings
@@ -46,7 +46,7 @@ _PATHS = {_letters(name): name for name in Settings.model_fields if name != "han
 
 
 def _resembles(word: object, name: str) -> bool:
-    return bool(difflib.get_close_matches(_letters(word), [name], cutoff=0.85))
+    return bool(did_you_mean(_letters(word), [name], cutoff=0.85))
 
 
 def _has_odd_space(key: yaml.Node) -> bool:

@@ -9,7 +9,7 @@ import time
 import uuid
 from collections.abc import Callable
 
-from servetune.errors import Conflict, StoreError
+from servetune.errors import Conflict, Refusal, StoreError
 from servetune.machine import Process
 from servetune.policy import FRESH_ROWS, Job
 from servetune.store.manifests import Current, Route
@@ -80,6 +80,7 @@ class Journal:
                 outcome="failed",
                 reason=_KILLED,
                 final=False,
+                refusal=None,
                 setbacks=attempt.setbacks + 1,
                 pending=(),
             )
@@ -198,16 +199,21 @@ class Journal:
         self.amend(signature, lambda _: attempt)
 
     def abandon(
-        self, outcome: BuildOutcome, reason: str, final: bool, only: str | None = None
+        self,
+        outcome: BuildOutcome,
+        reason: str,
+        final: bool,
+        only: str | None = None,
+        refusal: Refusal | None = None,
     ) -> None:
         """Conclude one signature, or all that are still open, without a result."""
         for signature, earlier in self.earlier.items():
             if signature not in self._ended and only in (None, signature):
                 attempt = self.store.ledger().attempts.get(signature, earlier)
-                changes = {"time": time.time(), "outcome": outcome, "reason": reason}
-                setbacks = earlier.setbacks + 1
+                attempt = attempt.but(time=time.time(), setbacks=earlier.setbacks + 1, pending=())
                 self.conclude(
-                    signature, attempt.but(**changes, final=final, setbacks=setbacks, pending=())
+                    signature,
+                    attempt.but(outcome=outcome, reason=reason, final=final, refusal=refusal),
                 )
 
     def cut_short(self, reason: str, final: bool) -> None:

@@ -19,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._sympy.printers import PythonPrinter
 
 from servetune.backends.onnx.rewriting import exact_patterns
-from servetune.errors import Untunable, one_line
+from servetune.errors import NAME_A_PART, Untunable, one_line, place_of
 from servetune.model import structure
 from servetune.model.memory import TooLittleMemory, is_out_of_memory
 from servetune.model.route import distinct_outputs
@@ -28,6 +28,7 @@ from servetune.tuning.original.module import RANDOM, Original
 
 OPSET = 20
 UNBOUNDED = sys.maxsize
+NAME_A_SMALLER_PART = "Name a smaller part of it in servetune.modules."
 
 
 class Exported(NamedTuple):
@@ -56,7 +57,8 @@ class _Flat(nn.Module):
         outputs: list[Tensor] = []
         result = self.module.forward(*args, **kwargs)
         if structure.opaque(structure.flatten(result, outputs, subclasses=True)):
-            raise Untunable("The module returns a Python number that depends on its inputs.")
+            what = "The module returns a Python number that depends on its inputs."
+            raise Untunable(what, "Have it return a tensor.")
         return tuple(t.float() if t.dtype == torch.bfloat16 else t for t in outputs)
 
 
@@ -76,14 +78,14 @@ def export(original: Original, layout: Layout, example: Sequence[Tensor], path: 
     except (Specialized, Untunable, OSError):
         raise
     except GuardOnDataDependentSymNode as error:
-        raise Untunable(
-            "The module branches on the values of its inputs, which an export would freeze."
-        ) from error
+        what = "The module branches on the values of its inputs, which an export would freeze."
+        raise Untunable(what, NAME_A_PART, "export", place_of(error)) from error
     except Exception as error:
         if any(map(is_out_of_memory, filter(None, (error, error.__cause__)))):
             raise TooLittleMemory("memory ran out in the export.") from error
-        cause = one_line(error.__cause__ or error, 200)
-        raise Untunable(f"The module cannot be exported to ONNX ({cause}).") from error
+        cause = error.__cause__ or error
+        what = f"The module cannot be exported to ONNX ({one_line(cause, 200)})."
+        raise Untunable(what, NAME_A_SMALLER_PART, "export", place_of(cause)) from error
 
 
 def _varying(layout: Layout) -> dict[str, dict[int, str]]:
@@ -99,11 +101,12 @@ def _export_script(
     """TorchScript keeps its branches in the graph, and only the legacy exporter takes it."""
     if not isinstance(flat.module, torch.jit.ScriptModule):
         raise Untunable(
-            "The module mixes Python with TorchScript, and tracing it could freeze a branch. "
-            "Name the TorchScript part in servetune.modules."
+            "The module mixes Python with TorchScript, and tracing it could freeze a branch.",
+            "Name the TorchScript part in servetune.modules.",
+            "export",
         )
     if flat.draws:
-        raise Untunable(RANDOM)
+        raise Untunable(*RANDOM)
     flat.training = False
     torch.onnx.export(
         torch.jit.trace(flat, inputs, check_trace=False),
@@ -129,7 +132,7 @@ def _export_program(
     with patch("torch._meta_registrations.div_rtn", operator.floordiv, create=True):
         program = torch.export.export(flat, inputs, dynamic_shapes=(dynamic,), strict=False)
     if flat.draws and _uses_random_numbers(program):
-        raise Untunable(RANDOM)
+        raise Untunable(*RANDOM)
     exported = _assumptions(program, list(varying.values()))
     converted = torch.onnx.export(
         program,

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from servetune.errors import Untunable
+from servetune.errors import NAME_A_PART, Untunable
 from servetune.model import structure
 from servetune.model.discovery import unwrapped
 from servetune.model.watch import Watch
 from servetune.traffic.signature import Signature
 
-RANDOM = "The module draws random numbers. If that is dropout, call eval()."
+RANDOM = "The module draws random numbers.", "If that is dropout, call eval()."
 
 
 class Original:
@@ -35,7 +35,8 @@ class Original:
         result = self._call(self.module.forward, self._arguments(inputs))
         node = structure.flatten(result, outputs)
         if self.result not in (None, node):
-            raise Untunable(f"What {self.signature} returns differs in more than its tensors.")
+            what = f"What {self.signature} returns differs in more than its tensors."
+            raise Untunable(what, "Have it return the same containers and constants each time.")
         self.result = node
         return [tensor.detach().to("cpu", copy=True) for tensor in outputs]
 
@@ -61,26 +62,27 @@ class Original:
             after: list[Tensor] = []
             same = structure.flatten_call(args, kwargs, after) == self.arguments
             if not same or not all(a.cpu().equal(b) for a, b in zip(after, inputs, strict=True)):
-                raise Untunable("The module changes its arguments in place; an engine would not.")
+                what = "The module changes its arguments in place; an engine would not."
+                raise Untunable(what, "Have it clone them first.")
         again = self(calls[0])
         if reason := self._watch.inspect(whole=True):
-            raise Untunable(f"{reason[0].upper()}{reason[1:]}.")
+            raise Untunable(f"{reason[0].upper()}{reason[1:]}.", "Have it stay as it is loaded.")
         self.draws = not self._random_state().equal(random_state)
         after_state = _state(self.module)
         changed = [
             key for key, (_, mark) in after_state.items() if state.get(key, (0, 0))[1] != mark
         ]
         if changed:
-            raise Untunable(f"The module keeps state between calls, in {changed[0]}.")
+            raise Untunable(f"The module keeps state between calls, in {changed[0]}.", NAME_A_PART)
         if not reproduces(first, again):
-            raise Untunable(
-                RANDOM if self.draws else "The module gives different answers to the same call."
-            )
+            varies = "The module gives different answers to the same call.", NAME_A_PART
+            raise Untunable(*(RANDOM if self.draws else varies))
         if self.result is None or structure.opaque(self.result) or not first:
-            raise Untunable("The module returns something that an engine cannot make.")
+            raise Untunable("The module returns something that an engine cannot make.", NAME_A_PART)
         nodes = [node for _, node in structure.leaves(self.result) if node[0] == structure.TENSOR]
         if any(node[3] != self.device for node in nodes):
-            raise Untunable("The module returns tensors on another device than its own.")
+            what = "The module returns tensors on another device than its own."
+            raise Untunable(what, "Move them in the handler instead.")
 
     def _random_state(self) -> Tensor:
         on_gpu = [torch.cuda.get_rng_state(self.device)] if self.device.type == "cuda" else []

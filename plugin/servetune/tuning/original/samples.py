@@ -105,7 +105,7 @@ def ceilings(calls: Sequence[Call]) -> Ceilings:
     sizes = np.array([call.magnitudes(masks) for call in calls])
     sizes = sizes[np.isfinite(sizes).all(axis=1)]
     if not len(sizes):
-        raise Untunable("Every recorded call holds NaN or infinity.")
+        raise Untunable("Every recorded call holds NaN or infinity.", "Check the preprocessing.")
     usual = np.quantile(sizes, 0.9, axis=0, method="lower")
     return Ceilings(_ABSURD * np.where(usual > 0, usual, np.minimum(sizes.max(axis=0), 1e4)), masks)
 
@@ -175,9 +175,8 @@ class Samples:
         for call in [call for call in cheap if call.outputs][:_REPRODUCED]:
             if not reproduces(call.outputs, original(call.inputs)):
                 # Rare dropout can leave the two calls of the proof equal, and show only here.
-                raise Untunable(
-                    f"{_NOT_REPRODUCED} {RANDOM}" if original.draws else _NOT_REPRODUCED
-                )
+                remedy = " ".join(RANDOM) if original.draws else "Load every weight in initialize."
+                raise Untunable(_NOT_REPRODUCED, remedy)
         self.outputs = self._describe_outputs(original.result)
         self._hash(self.calls)
 

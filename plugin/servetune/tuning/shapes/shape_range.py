@@ -11,9 +11,10 @@ import onnx
 from torch import Tensor
 
 from servetune.accuracy.compare import distances
-from servetune.backends import ONNXRUNTIME, open_runner
+from servetune.backends import ONNXRUNTIME
 from servetune.backends.onnx import exported
 from servetune.backends.runner import Runner
+from servetune.backends.wrapping import open_runner
 from servetune.errors import Damaged, Untunable, one_line
 from servetune.model.answers import rows_first
 from servetune.model.memory import TooLittleMemory, is_out_of_memory
@@ -23,7 +24,7 @@ from servetune.store.target import TargetStore
 from servetune.traffic.envelope import Envelope
 from servetune.traffic.fitting import clip, wide_box
 from servetune.traffic.layout import BATCH, Box, Dims, Layout, Shapes, Sizes, find_layout
-from servetune.tuning.original.export import Exported, Specialized, export
+from servetune.tuning.original.export import NAME_A_SMALLER_PART, Exported, Specialized, export
 from servetune.tuning.original.samples import Samples
 from servetune.tuning.shapes.resize import resized
 
@@ -116,9 +117,8 @@ class ShapeRange:
                 raise Specialized(ones)
             except Specialized as specialized:
                 if not specialized.axes:
-                    raise Untunable(
-                        "The exported graph does not give the original's answers."
-                    ) from None
+                    what = "The exported graph does not give the original's answers."
+                    raise Untunable(what, NAME_A_SMALLER_PART, "export") from None
                 sizes = dict(zip(layout.axes, usual, strict=True))
                 layout = layout.fixed({axis: sizes[axis] for axis in specialized.axes})
                 log.info("Axes %s cannot vary.", ", ".join(specialized.axes))
@@ -141,9 +141,8 @@ class ShapeRange:
         except Exception as error:
             _raise_if_short(error, True)
             if self._samples.original.device.type == "cpu":
-                raise Untunable(
-                    f"ONNX Runtime cannot run the export ({one_line(error)})."
-                ) from error
+                what = f"ONNX Runtime cannot run the export ({one_line(error)})."
+                raise Untunable(what, NAME_A_SMALLER_PART, "export") from error
             self._runner = None  # half-precision kernels that only a GPU has; the gate decides
         return self._works(self._typical, needed=True)
 

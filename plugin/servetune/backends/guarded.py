@@ -1,4 +1,4 @@
-"""Runs an ONNX model on torch's CPU tensors, sharing their memory."""
+"""Runs a CPU's engine on torch's tensors, sharing their memory, between the guards."""
 
 from __future__ import annotations
 
@@ -8,43 +8,38 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 
-from servetune.backends.onnx.session import open_session
-from servetune.backends.runner import CLOSED, Declined, Limits, Then
+from servetune.backends.runner import CLOSED, CpuEngine, Declined, Limits, Then
 from servetune.traffic.drift import NOT_FINITE, OUTSIDE_RANGE
 from servetune.traffic.layout import Shapes
 
 _SMALL = 128  # up to this many values, Python's own min and max beat NumPy's
 
 
-class OnnxRuntimeRunner:
+class Guarded:
     """See `Runner`."""
 
-    def __init__(self, model: Path, threads: int | None, limits: Limits | None) -> None:
-        session = open_session(model, threads or torch.get_num_threads())
-        self._session: onnxruntime.InferenceSession | None = session
+    def __init__(self, engine: CpuEngine, limits: Limits | None) -> None:
+        self._engine: CpuEngine | None = engine
         self._limits = limits
-        self.input_names: Sequence[str] = [value.name for value in session.get_inputs()]
-        self.output_names: Sequence[str] = [value.name for value in session.get_outputs()]
+        self.input_names, self.output_names = engine.input_names, engine.output_names
 
     def run(
         self, inputs: Sequence[torch.Tensor], shapes: Shapes | None = None, then: Then | None = None
     ) -> Any:
-        session = self._session
-        if session is None:
+        engine = self._engine
+        if engine is None:
             raise Declined(CLOSED)
         arrays = [tensor.numpy() for tensor in inputs]
         if self._limits is not None:
             for array, (low, high) in zip(arrays, self._limits, strict=True):
                 if not _within(array, low, high):
                     raise Declined(OUTSIDE_RANGE)
-        outputs = session.run(self.output_names, dict(zip(self.input_names, arrays, strict=True)))
+        outputs = engine.run(arrays)
         if self._limits is not None and not all(map(_finite, outputs)):
             raise Declined(NOT_FINITE)
-        # ONNX Runtime's arrays may lie in its arena, or in an input that is passed through.
-        tensors = [torch.from_numpy(array.copy()) for array in outputs]
+        tensors = [torch.from_numpy(array) for array in outputs]
         return then(tensors) if then else tensors
 
     def maintain(self) -> bool:
@@ -57,7 +52,7 @@ class OnnxRuntimeRunner:
         """There is nothing to save: the model is the engine."""
 
     def close(self) -> None:
-        self._session = None
+        self._engine = None
 
 
 def _within(array: np.ndarray, low: float, high: float) -> bool:
