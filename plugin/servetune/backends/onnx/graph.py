@@ -161,6 +161,22 @@ def skeleton(model: ModelProto) -> ModelProto:
     )
 
 
+def opset(model: ModelProto) -> int:
+    """The version of the standard operators."""
+    return max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+
+
+def raise_opset(model: ModelProto, least: int) -> None:
+    """Convert the model to opset `least`, if it has an older one."""
+    if opset(model) < least:
+        raised = onnx.version_converter.convert_version(skeleton(model), least)
+        known = {tensor.name for tensor in model.graph.initializer}
+        model.graph.initializer.extend(t for t in raised.graph.initializer if t.name not in known)
+        del model.graph.node[:], model.opset_import[:]
+        model.graph.node.extend(raised.graph.node)
+        model.opset_import.extend(raised.opset_import)
+
+
 def infer_types(model: ModelProto) -> dict[str, int]:
     """Renew the model's `value_info`, and return the element type of each tensor that has one."""
     graph = model.graph

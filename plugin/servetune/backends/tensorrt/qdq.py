@@ -11,7 +11,6 @@ from __future__ import annotations
 from collections.abc import Collection
 
 import numpy as np
-import onnx
 import onnx_graphsurgeon
 from modelopt.onnx.quantization.graph_selection import find_nodes_from_convs_to_exclude
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
@@ -35,7 +34,7 @@ def insert_qdq(
 
     The pairs are INT8 in type until `retype_as_fp8`, because AutoCast cannot read FP8 constants.
     """
-    _raise_opset(model)
+    graph.raise_opset(model, _OPSET)
     nodes = quantizable_nodes(model, ranges, keep_float)
     types = graph.infer_types(model)
     bare = onnx_graphsurgeon.import_onnx(graph.skeleton(model))
@@ -137,14 +136,3 @@ def _shortcuts(
             if node.input[main] in convolved and has_range(ranges, node.input[shortcut]):
                 found[node.name] = shortcut
     return found
-
-
-def _raise_opset(model: ModelProto) -> None:
-    opset = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-    if opset < _OPSET:
-        raised = onnx.version_converter.convert_version(graph.skeleton(model), _OPSET)
-        known = {tensor.name for tensor in model.graph.initializer}
-        model.graph.initializer.extend(t for t in raised.graph.initializer if t.name not in known)
-        del model.graph.node[:], model.opset_import[:]
-        model.graph.node.extend(raised.graph.node)
-        model.opset_import.extend(raised.opset_import)

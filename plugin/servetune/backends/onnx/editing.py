@@ -1,0 +1,106 @@
+"""Editing a loaded model with `onnx_ir`, without copying the weights that stay."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx import ModelProto
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+
+@contextmanager
+def editing(proto: ModelProto, prefix: str = "edit") -> Iterator[Editor]:
+    """At the end, `proto` has the edited graph, less what no output depends on.
+
+    Nodes and values must not be used after that. `prefix` starts the names that are not given.
+    """
+    editor = Editor(proto, prefix)
+    nodes = list(editor.graph.all_nodes())
+    stored = {v: v.const_value for g in editor.model.graphs() for v in g.initializers.values()}
+    try:
+        yield editor
+        editor.prune()
+        main, weights = proto.graph, editor.graph.initializers
+        kept = {name for name, value in weights.items() if value.const_value is stored.get(value)}
+        for index in reversed(range(len(main.initializer))):
+            if main.initializer[index].name not in kept:
+                del main.initializer[index]
+        for value in map(weights.pop, list(weights)):
+            if value.name not in kept:
+                ir.serde.serialize_tensor_into(main.initializer.add(), value.const_value)
+                value.const_value = None
+        del main.node[:], main.input[:], main.output[:], main.value_info[:]
+        del main.metadata_props[:], main.quantization_annotation[:]
+        ir.serde.serialize_graph_into(main, editor.graph)
+    finally:
+        # Any one tensor holds all of the proto's memory, and the graph's cycles are freed late.
+        for value in stored:
+            value.const_value = None
+        for node in nodes:
+            node.attributes.clear()
+
+
+class Editor:
+    """A graph, and ways to add to it. New nodes go just `before` that node, or else last."""
+
+    def __init__(self, proto: ModelProto, prefix: str) -> None:
+        self.proto, self._prefix = proto, prefix
+        self.model = ir.from_proto(proto)
+        self.graph = self.model.graph
+        self.before: ir.Node | None = None
+        for value in self.graph.initializers.values():
+            if not value.is_graph_input():  # Exporters leave stale entries in `value_info`.
+                value.dtype, value.shape = value.const_value.dtype, value.const_value.shape
+
+    def add(
+        self, op: str, *inputs: ir.Value, name: str = "", domain: str = "", **attributes: Any
+    ) -> ir.Value:
+        """The result of a new node, which has the same name."""
+        name = name or f"{self._prefix}_{len(self.graph)}"
+        node = ir.node(op, inputs, attributes, domain=domain, name=name, outputs=[ir.val(name)])
+        if self.before is None:
+            self.graph.append(node)
+        else:
+            self.graph.insert_before(self.before, node)
+        return node.outputs[0]
+
+    def constant(self, values: Any, name: str = "") -> ir.Value:
+        """A new initializer, of the type that NumPy gives `values`."""
+        name = name or f"{self._prefix}_constant_{len(self.graph.initializers)}"
+        tensor = ir.tensor(np.asarray(values), name=name)
+        return ir.tape.Tape(self.graph).initializer(tensor)
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """`new` takes the name, the type and the readers of `old`."""
+        new.name, new.type, new.shape = old.name, old.type, old.shape
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+    def prune(self) -> None:
+        """Remove the nodes and initializers that no output depends on."""
+        RemoveUnusedNodesPass()(self.model)
+
+    def has_branches(self) -> bool:
+        """Whether any node has a graph of its own, as If and Loop do."""
+        return any(True for _ in self.graph.subgraphs())
+
+    def varying(self, unless: Collection[str] = ()) -> set[ir.Value]:
+        """The inputs, and what is computed from them by other operators than these."""
+        found = {value for value in self.graph.inputs if not value.is_initializer()}
+        for node in self.graph:
+            if node.op_type not in unless and not found.isdisjoint(node.inputs):
+                found.update(node.outputs)
+        return found
+
+
+def maker(value: ir.Value | None) -> str:
+    """The operator that gives the value. Empty for an input or an initializer."""
+    return value.producer().op_type if value and value.producer() else ""
+
+
+def dims(value: ir.Value) -> list[int | str]:
+    """What the graph says of the shape. An axis is 0 if nothing is known of it."""
+    return [dim if isinstance(dim, int) else dim.value or 0 for dim in value.shape or ()]
