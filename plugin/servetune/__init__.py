@@ -10,7 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from servetune.backends.tensorrt.build import BuildOptions
+    from servetune.backends.options import BuildOptions
     from servetune.errors import ServeTuneError
     from servetune.library.build import BuildResult, build_engine
     from servetune.settings import GateSettings
@@ -37,7 +37,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "BuildOptions": "backends.tensorrt.build",
+    "BuildOptions": "backends.options",
     "BuildResult": "library.build",
     "CalibrationLimits": "tuning.calibration.conform",
     "CalibrationSet": "tuning.calibration.sets",

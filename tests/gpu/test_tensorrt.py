@@ -29,7 +29,7 @@ def bert(tmp_path_factory, request):
     worker = Rig(folder / "worker0", "Bert", home=folder / "home", **settings)
     with pytest.MonkeyPatch.context() as patch:
         if ranges:
-            patch.setattr("servetune.tuning.candidates.is_rtx", lambda: False)
+            patch.setattr("servetune.backends.tensorrt.library.is_rtx", lambda: False)
         worker.tune(400)
     engines = {engine.routes[0].label: engine.id for engine in worker.store.current().engines}
     assert {report["verdict"] for report in candidates(worker.status()).values()} == {"pass"}
@@ -188,7 +188,7 @@ def test_the_gate_refuses_a_wrong_engine(rig, monkeypatch):
     from servetune.tuning.calibration.scales import collect_ranges as collect
 
     monkeypatch.setattr(
-        "servetune.tuning.candidates.collect_ranges",
+        "servetune.tuning.served.source.collect_ranges",
         lambda *a, **k: {n: (low / 1e4, high / 1e4) for n, (low, high) in collect(*a, **k).items()},
     )
     worker = rig("Text", device="cuda", precisions=["fp8"], search_time=0)

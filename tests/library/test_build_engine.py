@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -18,8 +19,10 @@ from servetune import (
     read_calibration_cache,
     write_calibration_cache,
 )
-from servetune.backends.onnx.graph import TensorSpec
-from servetune.tuning.calibration.holdout import hash_rows, hold_out
+from servetune.backends.onnx import graph
+from servetune.library.given import Batches, FloatModel
+from support import zoo
+from support.rig import only, timed
 
 
 @pytest.fixture
@@ -65,7 +68,10 @@ def test_validation_rows_count_only_if_calibration_never_saw_them(mlp, out):
 
 def test_repeats_of_a_row_count_once(mlp, out):
     repeated = CalibrationSet.from_feeds(toys.mlp_feeds(1) * 200)
-    assert "only 8 held-out rows" in build_engine(mlp, out, validation=repeated).reason
+    assert (
+        "only 8 held-out rows"
+        in build_engine(mlp, out, precision="int8", validation=repeated).reason
+    )
 
 
 def test_a_refusal_leaves_earlier_outputs_untouched(mlp, out, tmp_path):
@@ -134,13 +140,66 @@ def test_the_largest_value_is_never_held_out(tmp_path, out, batch, row):
 
 @settings(derandomize=True, max_examples=20, deadline=None, database=None)
 @given(st.integers(1, 60), st.integers(1, 9), st.booleans())
-def test_calibration_gets_exactly_the_rows_that_count_as_seen(count, size, fixed):
-    feeds = toys.mlp_feeds(count, size) * 2
-    spec = TensorSpec("x", np.dtype(np.float32), (size if fixed else None, 64))
-    used, seen = hold_out(CalibrationSet.from_feeds(feeds), [spec])
-    assert {row for feed in used for row in hash_rows(feed)} == seen
-    assert all(spec.admits(feed["x"].shape) for feed in used)
+def test_calibration_gets_exactly_the_rows_that_count_as_seen(tmp_path_factory, count, size, fixed):
+    model = FloatModel(toys.mlp(tmp_path_factory.mktemp("m") / "m.onnx"), torch.device("cpu"), 1)
+    given = Batches(
+        model, CalibrationSet.from_feeds(toys.mlp_feeds(count, size) * 2), GateSettings()
+    )
+    used, seen = given.divide(fixed), given.calibrated
+    assert {row for feed in used for row in given.hashes([torch.from_numpy(feed["x"])])} == seen
+    assert not fixed or {len(feed["x"]) for feed in used} == {size}
     assert count * size - len(seen) == 0 or count * size - len(seen) >= 32
+
+
+@pytest.mark.parametrize(
+    ("candidate", "operator"),
+    [
+        ("int8-smoothed", "MatMulIntegerToFloat"),
+        ("int8-blocks", "MatMulNBits"),
+        ("INT8-Dynamic", "MatMulInteger"),
+        ("int8-static", "QuantizeLinear"),
+    ],
+)
+def test_the_builders_candidates_are_built_by_name(attention, out, candidate, operator):
+    text = CalibrationSet.from_feeds(toys.text_feeds(repeats=10, size=8))
+    gate = GateSettings(min_neighbours=0.9)
+    result = build_engine(attention, out, candidate=candidate, calibration=text, gate=gate)
+    assert (result.candidate, result.precision) == (candidate.lower(), "int8")
+    assert result.verdict == "pass" and operator in toys.ops(out)
+    assert graph.outputs(graph.load_model(out)) == graph.outputs(graph.load_model(attention))
+
+
+def exported(name, path):
+    """A model of the zoo, with calls of its own kind."""
+    module, draw = zoo.make(name, 0), torch.Generator().manual_seed(0)
+    calls = [zoo.kind(name).call(draw) for _ in range(400)]
+    torch.onnx.export(module, calls[0][0], path, kwargs=calls[0][1], verbose=False)
+    return CalibrationSet.from_samples(calls, path)
+
+
+def test_a_convolutional_model_is_balanced(tmp_path, out):
+    data = exported("Image", model := tmp_path / "image.onnx")
+    result = build_engine(model, out, candidate="int8-balanced", calibration=data, gate=None)
+    weights = [tensor.name for tensor in graph.load_model(out).graph.initializer]
+    assert result.candidate == "int8-balanced" and any("balanced" in name for name in weights)
+
+
+def test_auto_races_every_candidate_and_writes_the_builders_choice(mlp, out, monkeypatch):
+    timed(monkeypatch, original=9, fp32=8, int8_smoothed=5, int8_dynamic=2, int8_static=3)
+    gate, steps = GateSettings(min_neighbours=0.9), []
+    options = {"calibration": batches(), "gate": gate, "progress": steps.append}
+    result = build_engine(mlp, out, candidate="auto", **options)
+    assert (result.candidate, result.verdict) == ("int8-dynamic", "pass")
+    assert "MatMulInteger" in toys.ops(out) and os.listdir(out.parent) == [out.name]
+    assert sum(step.startswith("racing") for step in steps) == 4
+
+
+def test_auto_writes_nothing_if_nothing_is_faster(mlp, out, monkeypatch):
+    only(monkeypatch, "fp32")
+    timed(monkeypatch, original=9, fp32=9)
+    with pytest.raises(ServeTuneError, match="No candidate was both accurate and faster"):
+        build_engine(mlp, out, candidate="auto", calibration=batches())
+    assert not list(out.parent.glob("*"))
 
 
 def test_quantizing_from_a_cache_needs_no_data(mlp, out, tmp_path):
@@ -192,6 +251,11 @@ def test_no_output_may_replace_an_input_or_another_output(tmp_path, out):
     ("arguments", "message"),
     [
         ({"precision": "fp8"}, "one of fp32, int8"),
+        ({"candidate": "int8-smooth"}, "Did you mean int8-smoothed"),
+        ({"candidate": "int8-smoothed"}, "needs calibration data"),
+        ({"candidate": "int8-static", "precision": "int8"}, "Keep one"),
+        ({"candidate": "auto"}, "cannot gate them"),
+        ({"candidate": "int8-balanced", "save_cache": "c"}, "int8-balanced has no scales"),
         ({"backend": "onnx"}, "Did you mean onnxruntime"),
         ({"options": BuildOptions(optimization_level=0)}, "optimization_level is TensorRT's"),
         ({"options": BuildOptions(tf32=False)}, "tf32 is TensorRT's"),

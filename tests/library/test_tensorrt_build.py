@@ -17,13 +17,13 @@ from packaging.utils import canonicalize_name
 
 from library import toys
 from servetune import BuildOptions, CalibrationSet, Profile, ServeTuneError, build_engine
+from servetune.backends.interface import Order, Recipe
 from servetune.backends.onnx.graph import TensorSpec
-from servetune.backends.tensorrt import build
+from servetune.backends.tensorrt import build, making
 from servetune.backends.tensorrt.engine import plan_paths
 from servetune.backends.tensorrt.library import describe, is_rtx, load_library
 from servetune.backends.tensorrt.runner import _bindable
 from servetune.library.profiles import fitted_profiles
-from servetune.tuning import trial
 
 pytestmark = [
     pytest.mark.usefixtures("trt"),
@@ -161,7 +161,7 @@ def test_profiles_lose_their_headroom_if_the_build_fails_with_it(mlp, plan, monk
             raise ServeTuneError("too large")
         build.build_plan(source, target, profiles, options)
 
-    monkeypatch.setattr("servetune.library.build.build_plan", fussy)
+    monkeypatch.setattr("servetune.backends.tensorrt.making.build_plan", fussy)
     data = CalibrationSet.from_feeds(toys.mlp_feeds(2))
     result = build_engine(mlp, plan, calibration=data, gate=None)
     assert result.profiles == (Profile().add("x", *[(8, 64)] * 3),)
@@ -214,24 +214,24 @@ def background_build(mlp, tmp_path, monkeypatch):
     for name in ("set_device", "current_stream"):
         monkeypatch.setattr(torch.cuda, name, Mock())
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**32, 2**32))
-    monkeypatch.setattr("servetune.backends.tensorrt.engine.LoadedEngine", Mock())
-    monkeypatch.setattr(trial, "ProcessPoolExecutor", lambda count, *_: ThreadPoolExecutor(count))
+    monkeypatch.setattr(making, "LoadedEngine", Mock())
+    monkeypatch.setattr(making, "ProcessPoolExecutor", lambda count, *_: ThreadPoolExecutor(count))
 
     def run(precision, profiles):
-        order = trial.Trial.model_construct(
-            route=Mock(precision=precision, envelope=Mock(profiles=profiles)),
-            profiles=len(profiles),
+        order = Order(
+            recipe=Recipe(precision, precision),
             source=mlp,
+            engine=tmp_path / "model.plan",
             converted=tmp_path / f"{precision}.onnx",
             ranges=None,
-            keep_float=(),
-            calibration=None,
-            timing_cache=tmp_path / "timing.cache",
+            batches=None,
             device="cuda:0",
             threads=1,
+            profiles=[profile.to_dict() for profile in profiles],
             memory=2**30,
+            timings=tmp_path / "timing.cache",
         )
-        trial._build_plan(order, tmp_path / "model.plan")
+        making.build_plans(order)
         return plan_paths(tmp_path / "model.plan")
 
     return run
@@ -252,7 +252,7 @@ def test_a_library_that_insists_on_tf32_still_gives_an_fp32_candidate(
 
 @pytest.mark.parametrize("rtx", [False, True])
 def test_no_worker_has_to_select_a_profile(background_build, configs, monkeypatch, rtx):
-    monkeypatch.setattr("servetune.backends.tensorrt.library.is_rtx", lambda: rtx)
+    monkeypatch.setattr(making, "is_rtx", lambda: rtx)
     plans = background_build("fp32", [Profile().add("x", *[(4, 64)] * 3), ROWS])
     assert [config.num_optimization_profiles for config in configs] == [1, 1]
     assert [path.stat().st_size < 4 * 64 * 128 for path in plans] == [True, True], "no weights"

@@ -114,7 +114,7 @@ def test_an_undecided_candidate_is_judged_again_with_no_rebuild(rig, monkeypatch
     worker.send(40)
     status = worker.build()
     assert status["engine"] is None and candidates(status)["int8-static"]["verdict"] == "undecided"
-    monkeypatch.delattr("servetune.tuning.candidates.run_trial")
+    monkeypatch.delattr("servetune.tuning.served.maker.run_trial")
     worker.send(1600)
     status = worker.build()
     assert status["engine"]["precision"] == "int8" and len(status["builds"]) == 1
@@ -139,7 +139,7 @@ def test_scales_and_the_export_are_reused_while_the_samples_are_the_same(rig, mo
     worker = rig("Image", precisions=["int8"], search_time=0)
     worker.send()
     first = candidates(worker.build())["int8-balanced"]
-    monkeypatch.delattr("servetune.tuning.candidates.collect_ranges")
+    monkeypatch.delattr("servetune.tuning.served.source.collect_ranges")
     monkeypatch.delattr("servetune.tuning.shapes.shape_range.export")
     worker.order(operations.rebuild)
     assert candidates(worker.build())["int8-balanced"]["verdict"] == first["verdict"] != "failed"

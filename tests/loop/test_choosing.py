@@ -158,7 +158,7 @@ def test_an_engine_of_the_first_gate_is_gated_again_and_serves_on(rig, monkeypat
     engine = worker.tune(1500)["engine"]["id"]
     as_released(worker)
     assert worker.check(tolerance=1) == engine
-    monkeypatch.delattr("servetune.tuning.candidates.run_trial")
+    monkeypatch.delattr("servetune.tuning.served.maker.run_trial")
     assert worker.build()["engine"]["id"] == engine and not worker.jobs
     route = worker.tuner.states[0].live.loaded.route
     assert route.margin_errors and route.row_by_row
@@ -180,7 +180,7 @@ def test_an_engine_of_the_first_gate_that_fails_the_new_one_is_replaced(rig, mon
 def test_an_old_engine_with_no_guard_inside_serves_until_it_is_replaced(rig, monkeypatch):
     worker = rig("Loudness", precisions=["int8"], gate={"min_neighbours": 0.8})
     with monkeypatch.context() as patch:
-        patch.setattr("servetune.tuning.candidates.run_trial", unguarded_trial)
+        patch.setattr("servetune.tuning.served.maker.run_trial", unguarded_trial)
         old = worker.tune(400)["engine"]["id"]
     as_released(worker)
     status = worker.build()
@@ -199,5 +199,4 @@ def test_an_old_engine_that_lacks_a_tiny_constant_is_replaced(rig, monkeypatch):
 
 
 def unguarded_trial(trial):
-    trial.folder.mkdir(parents=True)
-    convert(trial.source, trial.folder / "model.onnx", "int8", ranges=trial.ranges)
+    convert(trial.order.source, trial.order.engine, "int8", ranges=trial.order.ranges)

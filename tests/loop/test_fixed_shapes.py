@@ -7,23 +7,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from servetune.backends.onnxruntime.backend import OnnxRuntime
+from servetune.backends.tensorrt.backend import TensorRT
 from servetune.traffic.drift import OUTSIDE_PROFILES
-from servetune.tuning.candidates import Candidates
 from servetune.tuning.original.module import Original
+from servetune.tuning.served.maker import ServedMaker
 from servetune.tuning.shapes import buckets
-from servetune.tuning.shapes.padding_proofs import find_padding
-from servetune.tuning.shapes.shape_range import ShapeRange
+from servetune.tuning.shapes.proved import ProvedShapes
 from support.rig import candidates
 
 
 @pytest.fixture
 def tried(monkeypatch):
     """Each candidate's fixed shapes. An engine's time is set by the size of the call."""
-    found, init, make = {}, Candidates.__init__, Candidates.make
-
-    def fixed_only(maker, samples, shape_range, *rest):
-        init(maker, samples, shape_range, *rest)
-        maker.fixed_only, maker.padding = True, find_padding(samples, shape_range.export)
+    found, make = {}, ServedMaker.make
 
     def noting(maker, recipe, label, padding):
         found[label] = padding
@@ -32,8 +29,10 @@ def tried(monkeypatch):
     def stopwatch(run, call):
         return 1 + call[0].numel() / 8 if hasattr(run, "route") else 100
 
-    monkeypatch.setattr(Candidates, "__init__", fixed_only)
-    monkeypatch.setattr(Candidates, "make", noting)
+    monkeypatch.setattr(OnnxRuntime, "needs_profiles", True)
+    monkeypatch.setattr(OnnxRuntime, "refuses_ranges", TensorRT.refuses_ranges)
+    monkeypatch.setattr("servetune.backends.tensorrt.library.is_rtx", lambda: True)
+    monkeypatch.setattr(ServedMaker, "make", noting)
     monkeypatch.setattr(buckets, "stopwatch", stopwatch)
     monkeypatch.setattr(buckets, "_SECONDS", 0)
     return found
@@ -63,9 +62,9 @@ def test_lengths_that_cannot_be_padded_or_held(rig, tried, monkeypatch):
 
 def test_no_shape_is_one_that_the_original_cannot_run(rig, tried, monkeypatch):
     """The fault: memory for 100 tokens, where no call has more than 80."""
-    answer = ShapeRange.answer
+    answer = ProvedShapes.answer
     monkeypatch.setattr(
-        ShapeRange, "answer", lambda r, x: None if x[0].numel() > 100 else answer(r, x)
+        ProvedShapes, "answer", lambda r, x: None if x[0].numel() > 100 else answer(r, x)
     )
     monkeypatch.setattr(buckets, "_FIRST_PLANS", 1)
     worker = rig("Text")

@@ -20,8 +20,7 @@ from servetune.store.blobs import FolderBlobs, usage
 from servetune.store.store import Store
 from servetune.tuning.job.journal import Journal
 from servetune.tuning.judging.race import Race
-from servetune.tuning.recipes import recipes
-from support.rig import candidates
+from support.rig import candidates, only
 
 
 def fail(*_, **__):
@@ -72,7 +71,7 @@ def test_invariant_2_no_engine_serves_before_it_has_passed_and_won(rig, monkeypa
         "servetune.tuning.original.samples.Samples.reference",
         lambda _, call: [-call.outputs[0]] if call.outputs else (),
     )
-    monkeypatch.setattr("servetune.tuning.pipeline.Candidates.recipes", lambda _: [])
+    only(monkeypatch)
     worker.order(operations.rebuild)
     status = worker.build()
     assert status["engine"] is None and "on new samples" in str(status["events"])
@@ -98,7 +97,7 @@ def test_an_engine_that_is_wrong_at_one_rare_size_is_refused(rig, monkeypatch):
 def test_invariant_3_a_failed_build_or_an_unreadable_current_changes_nothing(tuned, monkeypatch):
     worker = tuned()
     engine = worker.check()
-    monkeypatch.setattr("servetune.tuning.candidates.run_trial", fail)
+    monkeypatch.setattr("servetune.tuning.served.maker.run_trial", fail)
     worker.order(operations.rebuild)
     assert "injected" in worker.build()["builds"][-1]["reason"]
     assert worker.check() == engine != "original"
@@ -238,9 +237,6 @@ def test_a_crashing_candidate_does_not_end_the_others(rig, monkeypatch):
         return run(crash if len(commands) == 1 else command, **options)
 
     monkeypatch.setattr("servetune.tuning.trial.subprocess.run", first_one_dies)
-    monkeypatch.setattr(
-        "servetune.tuning.pipeline.Candidates.recipes",
-        lambda _: recipes("onnxruntime", None, [])[:2],
-    )
-    found = candidates(rig("Classifier").tune())
+    only(monkeypatch, "int8-smoothed", "fp32")
+    found = candidates(rig("Classifier", precisions="auto").tune())
     assert "SIGSEGV" in found["int8-smoothed"]["reason"] and found["fp32"]["published"]

@@ -14,8 +14,8 @@ from servetune.control.status import model_status
 from servetune.model.discovery import find_modules
 from servetune.serving.tuner import Deployment, Tuner
 from servetune.tuning.builder import run_tasks
-from servetune.tuning.candidates import Candidates
 from servetune.tuning.job.journal import Journal
+from servetune.tuning.pipeline import Pipeline
 from support import zoo
 
 HANDLER = """
@@ -171,12 +171,12 @@ class Rig:
 
 def only(monkeypatch, *labels):
     """Have builds try just these candidates, in this order."""
-    usual = Candidates.recipes
+    usual = Pipeline._recipes
 
-    def chosen(maker):
-        return [recipe for label in labels for recipe in usual(maker) if recipe.label == label]
+    def chosen(pipeline):
+        return [pair for label in labels for pair in usual(pipeline) if pair[1].label == label]
 
-    monkeypatch.setattr(Candidates, "recipes", chosen)
+    monkeypatch.setattr(Pipeline, "_recipes", chosen)
 
 
 def timed(monkeypatch, **milliseconds):

@@ -12,7 +12,6 @@ from servetune.errors import Untunable
 if TYPE_CHECKING:
     from servetune.backends.interface import Backend
 
-ONNXRUNTIME, TENSORRT = "onnxruntime", "tensorrt"
 DEVICES = {
     "onnxruntime": "cpu",
     "tensorrt": "cuda",

@@ -3,10 +3,87 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from servetune.errors import Refusal, Untunable
+from servetune.backends.options import BuildOptions
+from servetune.data import Data
+from servetune.errors import Refusal, ServeTuneError, Untunable
+
+if TYPE_CHECKING:
+    import torch
+
+PRECISIONS = "fp32", "fp16", "bf16", "int8", "fp8"
+
+
+class Recipe(NamedTuple):
+    """How to make one candidate. No two backends have the same label, but for plain precisions."""
+
+    label: str
+    precision: str
+    cost: float = 1
+    """An estimate of its build, where writing a precision into the graph is 1."""
+    calibrated: bool = False
+    """It needs the range of each activation."""
+    reads_batches: bool = False
+    """It calibrates for itself, in a process of its own."""
+    levelled: Literal["balanced", "smoothed"] | None = None
+    """How channels of uneven size are levelled before they are quantized."""
+    shares_scales: bool = False
+    """It is quickest with one scale for a whole tensor, which is right for a call of one row."""
+    keep_float: tuple[str, ...] = ()
+    style: tuple[str, ...] = ()
+    """Words that only its backend knows."""
+    unless: tuple[str, ...] = ()
+    """Not worth trying once its backend has passed the gate in one of these precisions."""
+    impossible: str | None = None
+
+    @property
+    def quantized(self) -> bool:
+        return self.precision in ("int8", "fp8")
+
+
+class Source(Protocol):
+    """The model. Each form is made when first asked for, and raises Untunable if it cannot be."""
+
+    device: torch.device
+
+    @property
+    def module(self) -> torch.nn.Module: ...
+
+    @property
+    def program(self) -> Path:
+        """A file of `torch.export`."""
+
+    @property
+    def graph(self) -> Path:
+        """A float ONNX model."""
+
+
+class Order(Data):
+    """One build. It is plain data, since a process of its own may carry it out."""
+
+    recipe: Recipe
+    source: Path
+    """What the backend `needs`, levelled as the recipe says."""
+    engine: Path
+    """The file to write. Others may go beside it."""
+    converted: Path
+    """For the graph half-way. A second build of the same recipe finds it there."""
+    ranges: dict[str, tuple[float, float]] | None
+    batches: Path | None
+    """A folder of safetensors files, if the recipe `reads_batches`."""
+    device: str
+    threads: int
+    profiles: tuple[dict[str, Any], ...] = ()
+    one_scale: bool = False
+    """The recipe `shares_scales`, and may."""
+    options: BuildOptions | None = None
+    """Set for a user's own program to load. Else it is for a worker, and reports saturation."""
+    memory: int = 0
+    timings: Path | None = None
+    """A file that is kept from one build to the next."""
 
 
 class Backend(ABC):
@@ -14,6 +91,19 @@ class Backend(ABC):
 
     name: str
     engine_file: str
+    endings: tuple[str, ...]
+    """Of the outputs for which `build_engine` chooses it."""
+    recipes: tuple[Recipe, ...]
+    """All that it can make. The one most likely to win, or quickest to pass, comes first."""
+    needs: Literal["graph", "program"] = "graph"
+    needs_profiles = False
+    symmetric = False
+    """Whether its quantized activations have no zero point."""
+
+    @property
+    def precisions(self) -> list[str]:
+        own = {recipe.precision for recipe in self.recipes}
+        return [precision for precision in PRECISIONS if precision in own]
 
     @abstractmethod
     def release(self) -> str:
@@ -28,5 +118,33 @@ class Backend(ABC):
         return None
 
     @abstractmethod
+    def candidates(self, source: Source, wanted: Collection[str]) -> list[Recipe]:
+        """The recipes that suit the model. `wanted` are the precisions that the user has named."""
+
+    def variants(self, recipe: Recipe, source: Source | None = None) -> list[Recipe]:
+        """Versions of a candidate that differ only in speed: all, or those that suit `source`."""
+        return []
+
+    @abstractmethod
+    def build(self, order: Order) -> None:
+        """Write the engine's files. Raises ServeTuneError, or may crash."""
+
+    @abstractmethod
     def load(self, engine: Path, device: str, threads: int) -> Any:
         """The bare engine, with no guards."""
+
+    def check(self, options: BuildOptions) -> None:
+        """Raise unless it can follow the options."""
+        if given := [name for name, value in vars(options).items() if value not in (None, ())]:
+            raise ServeTuneError(
+                f"The option {given[0]} is TensorRT's, but the backend is {self.name}. "
+                "Leave it out, or choose the tensorrt backend."
+            )
+
+    def refuses_ranges(self) -> Refusal | None:
+        """Why its profiles must be fixed shapes, if they must."""
+        return None
+
+    def shared_bytes(self, engine: Path) -> int:
+        """The part of an engine's files that does not grow with the number of its profiles."""
+        return 0

@@ -1,8 +1,9 @@
-"""ONNX in, engine out: the steps of the background builder, for one model and one precision."""
+"""ONNX in, engine out: the builder's pipeline, for a model that is tuned by hand."""
 
 from __future__ import annotations
 
 import contextlib
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -12,35 +13,34 @@ from typing import Literal
 
 import torch
 
+from servetune import backends
 from servetune.accuracy.evidence import Metric
-from servetune.backends import ONNXRUNTIME, TENSORRT
 from servetune.backends.files import replacing
+from servetune.backends.interface import Order
 from servetune.backends.onnx import graph
-from servetune.backends.onnx.graph import Feed, Ranges, TensorSpec
-from servetune.backends.tensorrt.build import BuildOptions, build_plan
-from servetune.backends.wrapping import open_runner
+from servetune.backends.options import BuildOptions
 from servetune.errors import ServeTuneError, one_line
-from servetune.library.checks import (
-    CONVERTERS,
-    QUANTIZED,
-    StrPath,
-    check_paths,
-    check_request,
-    choose,
-)
-from servetune.library.onnx_gate import gate_engine
-from servetune.library.profiles import checked_profiles, fitted_profiles
+from servetune.library import checks
+from servetune.library.checks import StrPath
+from servetune.library.given import Batches, FloatModel, Unguarded
+from servetune.library.making import Choosing, FileMaker, FileSource
+from servetune.library.profiles import profiles_to_try
 from servetune.machine import usable_cores
-from servetune.settings import GateSettings
+from servetune.settings import GateSettings, Settings
 from servetune.traffic.profile import Profile
-from servetune.tuning.calibration import cache, holdout
+from servetune.tuning.calibration import cache
 from servetune.tuning.calibration.conform import CalibrationLimits, Inputs
-from servetune.tuning.calibration.scales import check_method, collect_ranges
+from servetune.tuning.calibration.scales import check_method
 from servetune.tuning.calibration.sets import CalibrationSet
+from servetune.tuning.judging.gate import Exam, Gate
+from servetune.tuning.pipeline import Pipeline
 
 Outcome = Literal["pass", "undecided", "not run"]
 
+_Verdict = tuple[Outcome, str, dict[str, float]]
+
 _DEFAULT_GATE = GateSettings()
+_MIN_NEIGHBOURS = 0.9  # for a plain precision: a refusal ends a script, with no other candidate
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class BuildResult:
     """Calibrated on random data: good for trials of speed only."""
     notes: tuple[str, ...]
     seconds: float
+    candidate: str = ""
 
 
 def build_engine(
@@ -67,6 +68,7 @@ def build_engine(
     *,
     backend: str = "auto",
     precision: str = "fp32",
+    candidate: str | None = None,
     calibration: CalibrationSet | None = None,
     validation: CalibrationSet | None = None,
     method: str = "max",
@@ -85,94 +87,123 @@ def build_engine(
 ) -> BuildResult:
     """Convert `model` to `precision`, build it, gate it, and only then write any file.
 
-    Scales come from `calibration_cache` if given, else from `calibration`; with neither, ONNX
-    Runtime's INT8 is dynamic. The gate compares with `model` on `validation` if given, else on
-    rows that it holds out of `calibration`. `progress` is told each step as it starts. Every
-    failure, and a refusal by the gate, is a ServeTuneError.
+    In place of a precision, `candidate` names one of the background builder's; with `auto`, all
+    are raced and the builder's choice is written. Scales come from `calibration_cache` if given,
+    else from `calibration`; with neither, INT8 on a CPU is dynamic. The gate compares with `model`
+    on `validation` if given, else on rows that it holds out of `calibration`. `progress` is told
+    each step as it starts. Every failure, and a refusal by the gate, is a ServeTuneError.
     """
     started = time.monotonic()
-    source, target = Path(model), Path(output)
-    backend, precision = choose(backend, precision, target)
+    path, target = Path(model), Path(output)
+    chosen = checks.choose_backend(backend, target)
+    has_scales = bool(calibration or calibration_cache or save_cache)
+    recipe = checks.choose_recipe(chosen, precision, candidate, has_scales)
     options, threads = options or BuildOptions(), threads or usable_cores()
+    device = torch.device(backends.DEVICES[chosen.name])
     check_method(method, percentile)
-    check_request(backend, precision, options, gate, calibration, calibration_cache, save_cache)
+    checks.check_request(chosen, recipe, options, gate, calibration, calibration_cache, save_cache)
 
     progress("Checking the model and the data")
-    loaded = graph.check_model(source, max_bytes=(limits or CalibrationLimits()).graph_bytes)
-    inputs, files = graph.inputs(loaded), graph.model_files(source, loaded)
+    loaded = graph.check_model(path, max_bytes=(limits or CalibrationLimits()).graph_bytes)
+    inputs, files = graph.inputs(loaded), graph.model_files(path, loaded)
     del loaded
-    check_paths([*files, calibration_cache], [target, save_onnx, save_cache, options.timing_cache])
+    written = [target, save_onnx, save_cache, options.timing_cache]
+    checks.check_paths([*files, calibration_cache], written)
     notes: list[str] = []
-    calibration = _usable(calibration, source, "calibration", notes)
-    validation = _usable(validation, source, "validation", notes)
+    calibration = _usable(calibration, path, "calibration", notes)
+    validation = _usable(validation, path, "validation", notes)
     sets = [batches for batches in (calibration, validation) if batches]
-    attempts = _profiles_to_try(backend, profiles, sets, inputs, notes)
-    gate_data = validation or calibration
-    no_gate = _why_no_gate(backend, gate, gate_data)
+    attempts = profiles_to_try(chosen, profiles, sets, inputs, notes)
+    no_gate = _why_no_gate(device, gate, validation or calibration)
+    if recipe is None and (no_gate or keep_float):
+        cause = f"it cannot gate them: {no_gate}" if no_gate else "nodes are named in keep_float"
+        raise ServeTuneError(f"The candidate is auto, which tries all, but {cause}. Name one.")
+    learns = not recipe or recipe.calibrated or recipe.levelled or recipe.reads_batches
+    if calibration_cache or not (learns or (candidate and recipe and recipe.precision == "fp16")):
+        calibration = None
 
-    ranges: Ranges | None = None
-    seen: frozenset[int] = frozenset()
-    random = False
-    if calibration_cache:
-        ranges = cache.ranges_from_scales(cache.read_calibration_cache(calibration_cache))
-    elif calibration and precision in QUANTIZED:
-        shared = not (no_gate or validation)
-        used, seen = holdout.hold_out(calibration, inputs) if shared else holdout.whole(calibration)
-        progress(f"Calibrating on {len(seen)} rows with method {method}")
-        ranges = collect_ranges(source, used, method, percentile=percentile, threads=threads)
-        random = calibration.random
-
-    with _drafts() as draft:
-        engine = draft(target)
-        # Beside the output, since a temporary folder in memory may not hold a large model.
-        with tempfile.TemporaryDirectory(dir=engine.parent) as folder:
-            converted = engine if backend == ONNXRUNTIME else Path(folder, source.name)
-            progress(f"Converting to {precision}")
-            CONVERTERS[backend].convert(
-                source, converted, precision, ranges=ranges, keep_float=keep_float
+    # Beside the output, since a temporary folder in memory may not hold a large model.
+    with (
+        _drafts() as draft,
+        tempfile.TemporaryDirectory(dir=(engine := draft(target)).parent) as work,
+    ):
+        source = FileSource(path, device, Path(work), threads)
+        source.method, source.calibration = (method, percentile), calibration
+        source.newer_opset = candidate is not None
+        source.tidied = source.newer_opset and not (keep_float or calibration_cache or save_cache)
+        maker = FileMaker(chosen, source, target.name, attempts, options)
+        judge = None
+        if gate and not no_gate:
+            if candidate is None and "min_neighbours" not in gate.model_fields_set:
+                gate = gate.model_copy(update={"min_neighbours": _MIN_NEIGHBOURS})
+            batches = maker.samples = Batches(FloatModel(path, device, threads), sets[-1], gate)
+            judge = Gate(batches, gate, metric)
+            if calibration and validation:
+                batches.set_apart(calibration)
+            elif calibration:
+                source.calibration = batches.divide(any((s.shape or (0,))[0] for s in inputs))
+        if calibration_cache:
+            source.known[None] = cache.ranges_from_scales(
+                cache.read_calibration_cache(calibration_cache)
             )
-            built: list[Profile] = []
-            if backend == TENSORRT:
-                progress("Building the TensorRT engine")
-                built = _build(converted, engine, attempts, options, notes)
-            if save_onnx:
-                graph.copy_model(converted, draft(save_onnx))
-        if save_cache and ranges is not None:
-            cache.write_calibration_cache(draft(save_cache), cache.scales_from_ranges(ranges))
+        elif source.calibration:
+            rows = sum(map(_rows, source.calibration))
+            progress(f"Calibrating on {rows} rows with method {method}")
 
-        verdict: tuple[Outcome, str, dict[str, float]] = ("not run", no_gate or "", {})
-        if gate and gate_data and not no_gate:
-            progress("Comparing with the float model")
-            verdict = _gate(backend, engine, source, gate_data, seen, gate, metric, threads)
-    seconds = time.monotonic() - started
+        if recipe:
+            progress(f"Converting to {recipe.label}, and building with {chosen.name}")
+            order = maker.build(recipe._replace(keep_float=tuple(keep_float)))
+            verdict: _Verdict = "not run", no_gate or "", {}
+            if judge:
+                progress("Comparing with the float model")
+                verdict = _gated(judge, batches, maker, order)
+        else:
+            assert judge is not None
+            order, verdict = _best(source, maker, Choosing(judge, maker, threads, progress))
+
+        for file in order.engine.parent.iterdir():
+            shutil.copyfile(file, engine.with_name(file.name))
+        if save_onnx:
+            is_graph = chosen.engine_file.endswith(".onnx")
+            graph.copy_model(engine if is_graph else order.converted, draft(save_onnx))
+        if save_cache and order.ranges is not None:
+            cache.write_calibration_cache(draft(save_cache), cache.scales_from_ranges(order.ranges))
+    built = tuple(map(Profile.from_dict, order.profiles))
+    if attempts and list(built) != attempts[0]:
+        notes.append("The model did not build with headroom: profiles end at the shapes seen.")
     return BuildResult(
-        target, backend, precision, tuple(built), *verdict, random, tuple(notes), seconds
+        target,
+        chosen.name,
+        order.recipe.precision,
+        built,
+        *verdict,
+        random=bool(calibration and calibration.random),
+        notes=tuple(notes),
+        seconds=time.monotonic() - started,
+        candidate=order.recipe.label,
     )
 
 
-def _gate(
-    backend: str,
-    engine: Path,
-    source: Path,
-    batches: CalibrationSet,
-    seen: frozenset[int],
-    settings: GateSettings,
-    metric: Metric | None,
-    threads: int | None,
-) -> tuple[Outcome, str, dict[str, float]]:
-    device = "cuda" if backend == TENSORRT else "cpu"
+def _gated(gate: Gate, batches: Batches, maker: FileMaker, order: Order) -> _Verdict:
+    """If calibration saw every row, those rows can refuse the engine but cannot pass it."""
+    device = batches.original.device
     try:
-        runner = open_runner(backend, engine, device=device, threads=threads)
+        engine = Unguarded(maker.route(order.recipe), order.engine, device, order.threads)
     except ServeTuneError as error:  # An engine for another GPU, say.
         return "not run", one_line(error).rstrip("."), {}
     except Exception as error:  # ONNX Runtime's errors share no base class.
         raise ServeTuneError(
             f"The engine does not load ({one_line(error)}). Try another precision or backend."
         ) from error
-    with contextlib.closing(runner):
-        outcome, reason, figures = gate_engine(
-            runner, source, batches, seen, settings, device=device, threads=threads, metric=metric
-        )
+    with contextlib.closing(engine):
+        outcome, reason, figures = gate.examine_all(engine, exam := Exam())
+        if not exam.evidence.rows and outcome != "refuse":
+            batches.calibrated.clear()
+            outcome, reason, figures = gate.examine_all(engine, exam)
+            if outcome != "refuse":
+                rows, outcome = exam.evidence.rows, "undecided"
+                reason = f"calibration saw all {rows} rows, so none was held out"
+                reason = reason if rows else "no batch fits the engine's profiles"
     if outcome == "refuse":
         raise ServeTuneError(
             f"The gate refuses the engine, and nothing was written: {reason}. Try another "
@@ -182,55 +213,32 @@ def _gate(
     return outcome, reason, figures
 
 
+def _best(source: FileSource, maker: FileMaker, selection: Choosing) -> tuple[Order, _Verdict]:
+    Pipeline(source, [maker], selection, Settings()).run()
+    selection.close()
+    if selection.published is None:
+        raise ServeTuneError(
+            f"{selection.result()[1]} Nothing was written. Give more rows, or name a candidate."
+        )
+    report = next(report for report in reversed(selection.reports) if report.published)
+    reason = f"{report.reason}; {report.speedup} times as fast as the float model on the CPU"
+    return maker.orders[report.label], ("pass", reason, report.figures)
+
+
+def _rows(feed: graph.Feed) -> int:
+    return next((len(array) for array in feed.values() if array.ndim), 1)
+
+
 def _why_no_gate(
-    backend: str, gate: GateSettings | None, batches: CalibrationSet | None
+    device: torch.device, gate: GateSettings | None, batches: CalibrationSet | None
 ) -> str | None:
     if gate is None:
         return "it was turned off"
-    if backend == TENSORRT and not torch.cuda.is_available():
+    if device.type == "cuda" and not torch.cuda.is_available():
         return "there is no GPU here that torch can run the engine on"
     if batches is None:
         return "there is no calibration or validation data to run it on"
     return "random data says nothing about accuracy" if batches.random else None
-
-
-def _profiles_to_try(
-    backend: str,
-    given: Sequence[Profile],
-    sets: list[CalibrationSet],
-    inputs: list[TensorSpec],
-    notes: list[str],
-) -> list[list[Profile]]:
-    given = [given] if isinstance(given, Profile) else given
-    if backend == ONNXRUNTIME:
-        if given:
-            notes.append("ONNX Runtime takes every shape, so the profiles were not needed.")
-        return []
-    counts = [count for batches in sets for count in batches.shape_counts()]
-    if counts and not given:
-        return [fitted_profiles(counts, inputs, headroom=room) for room in (True, False)]
-    checked = checked_profiles(given, inputs)
-    if outside := sum(n for shapes, n in counts if not any(p.fits(shapes) for p in checked)):
-        notes.append(f"{outside} of the batches fit no profile: the engine cannot run them.")
-    return [checked]
-
-
-def _build(
-    source: Path,
-    engine: Path,
-    attempts: list[list[Profile]],
-    options: BuildOptions,
-    notes: list[str],
-) -> list[Profile]:
-    """Build with the first profiles that work. Headroom may pass the sizes that a model takes."""
-    first, last = attempts[0], attempts[-1]
-    if first != last:
-        with contextlib.suppress(ServeTuneError):
-            build_plan(source, engine, first, options)
-            return first
-        notes.append("The model did not build with headroom: profiles end at the shapes seen.")
-    build_plan(source, engine, last, options)
-    return last
 
 
 def _usable(
@@ -241,7 +249,7 @@ def _usable(
         return None
     inputs = Inputs(model)
 
-    def read(index: int) -> Feed:
+    def read(index: int) -> graph.Feed:
         return inputs.conform(f"Batch {index} of the {role} set", batches[index])
 
     sound = CalibrationSet(len(batches), read, random=batches.random).screened()

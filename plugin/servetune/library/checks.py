@@ -8,35 +8,46 @@ from pathlib import Path
 
 import torch
 
-from servetune.backends import ONNXRUNTIME, TENSORRT
-from servetune.backends.onnx import quantizing as for_onnxruntime
-from servetune.backends.tensorrt import convert as for_tensorrt
-from servetune.backends.tensorrt.build import BuildOptions, check_options
-from servetune.backends.tensorrt.library import load_library
+from servetune import backends
+from servetune.backends.interface import Backend, Recipe
+from servetune.backends.options import BuildOptions
 from servetune.errors import ServeTuneError, did_you_mean
 from servetune.settings import GateSettings
 from servetune.tuning.calibration.sets import CalibrationSet
 
 StrPath = str | os.PathLike[str]
 
-CONVERTERS = {ONNXRUNTIME: for_onnxruntime, TENSORRT: for_tensorrt}
-QUANTIZED = ("int8", "fp8")
-_BY_SUFFIX = {".plan": TENSORRT, ".engine": TENSORRT, ".trt": TENSORRT, ".onnx": ONNXRUNTIME}
+AUTO = "auto"
 
 
-def choose(backend: str, precision: str, output: Path) -> tuple[str, str]:
-    """The backend and the precision. `auto` goes by the output's ending, then by the GPU."""
-    backend = _one_of("The backend", backend, ["auto", *CONVERTERS])
-    if backend == "auto":
-        default = TENSORRT if torch.cuda.is_available() else ONNXRUNTIME
-        backend = _BY_SUFFIX.get(output.suffix.lower(), default)
-    subject = f"The precision for backend {backend}"
-    return backend, _one_of(subject, precision, CONVERTERS[backend].PRECISIONS)
+def choose_backend(name: str, output: Path) -> Backend:
+    """`auto` goes by the output's ending, and then by whether there is a GPU."""
+    if (name := _one_of("The backend", name, [AUTO, *backends.DEVICES])) != AUTO:
+        return backends.get(name)
+    device, every = "cuda" if torch.cuda.is_available() else "cpu", backends.DEVICES
+    by_ending = (name for name in every if output.suffix.lower() in backends.get(name).endings)
+    return backends.get(next(by_ending, None) or next(n for n in every if every[n] == device))
+
+
+def choose_recipe(
+    backend: Backend, precision: str, candidate: str | None, has_scales: bool
+) -> Recipe | None:
+    """None if the pipeline is to choose. A candidate's label holds its precision."""
+    if candidate is None:
+        subject = f"The precision for backend {backend.name}"
+        precision = _one_of(subject, precision, backend.precisions)
+        plain = [r for r in backend.recipes if r.precision == precision and not r.levelled]
+        return min(plain, key=lambda recipe: (recipe.calibrated != has_scales, recipe.cost))
+    if precision != "fp32":
+        raise ServeTuneError("Both a precision and a candidate are given. Keep one.")
+    known = {r.label: r for one in backend.recipes for r in (one, *backend.variants(one))}
+    subject = f"The candidate for backend {backend.name}"
+    return known.get(_one_of(subject, candidate, [AUTO, *known]))
 
 
 def check_request(
-    backend: str,
-    precision: str,
+    backend: Backend,
+    recipe: Recipe | None,
     options: BuildOptions,
     gate: GateSettings | None,
     calibration: CalibrationSet | None,
@@ -44,23 +55,18 @@ def check_request(
     save_cache: StrPath | None,
 ) -> None:
     """Raise if something that is needed is missing, or something given would have no effect."""
-    if backend == TENSORRT:
-        load_library()
-        check_options(options)
-    elif given := [name for name, value in vars(options).items() if value not in (None, ())]:
+    backend.release()
+    backend.check(options)
+    if (calibration_cache or save_cache) and (
+        not recipe or recipe.levelled or not recipe.calibrated
+    ):
         raise ServeTuneError(
-            f"The option {given[0]} is TensorRT's, but the backend is {backend}. "
-            "Leave it out, or choose the tensorrt backend."
+            f"A calibration cache was named, but {recipe.label if recipe else AUTO} has no scales "
+            "that one could hold. Leave it out, or choose the precision int8 or fp8."
         )
-    if (calibration_cache or save_cache) and precision not in QUANTIZED:
+    if recipe and recipe.calibrated and not (calibration or calibration_cache):
         raise ServeTuneError(
-            f"A calibration cache was named, but {precision} has no scales. "
-            "Leave it out, or choose int8 or fp8."
-        )
-    needs_scales = save_cache or (backend == TENSORRT and precision in QUANTIZED)
-    if needs_scales and not (calibration or calibration_cache):
-        raise ServeTuneError(
-            f"This {precision} build needs scales, but there is nothing to take them from. "
+            f"This {recipe.precision} build needs scales, but there is nothing to take them from. "
             "Give calibration data (--calibration) or a cache (--calibration-cache)."
         )
     if gate and gate.metric:

@@ -6,12 +6,35 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from servetune.backends.interface import Backend
 from servetune.backends.onnx.graph import TensorSpec
 from servetune.errors import ServeTuneError
 from servetune.traffic.fitting import fit_profiles
 from servetune.traffic.profile import Profile, Shape
+from servetune.tuning.calibration.sets import CalibrationSet
 
 ShapeCounts = Sequence[tuple[Mapping[str, Shape], int]]
+
+
+def profiles_to_try(
+    backend: Backend,
+    given: Sequence[Profile],
+    sets: Sequence[CalibrationSet],
+    inputs: Sequence[TensorSpec],
+    notes: list[str],
+) -> list[list[Profile]]:
+    given = [given] if isinstance(given, Profile) else given
+    if not backend.needs_profiles:
+        if given:
+            notes.append(f"{backend.name} takes every shape, so the profiles were not needed.")
+        return []
+    counts = [count for batches in sets for count in batches.shape_counts()]
+    if counts and not given:
+        return [fitted_profiles(counts, inputs, headroom=room) for room in (True, False)]
+    checked = checked_profiles(given, inputs)
+    if outside := sum(n for shapes, n in counts if not any(p.fits(shapes) for p in checked)):
+        notes.append(f"{outside} of the batches fit no profile: the engine cannot run them.")
+    return [checked]
 
 
 def checked_profiles(profiles: Iterable[Profile], inputs: Sequence[TensorSpec]) -> list[Profile]:

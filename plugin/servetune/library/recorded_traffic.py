@@ -22,7 +22,7 @@ from servetune.store.target import TargetStore
 from servetune.traffic.counts import expected_mix
 from servetune.traffic.fitting import fit_boxes
 from servetune.traffic.reservoir import select
-from servetune.tuning.original.samples import ceilings, is_sane, read_calls
+from servetune.tuning.original.recording import read_calls, screened
 from servetune.tuning.shapes.resize import tiled
 from servetune.tuning.shapes.shape_range import GRAPH_FILE
 
@@ -61,8 +61,7 @@ def write_samples(
     ]
     if not calls:
         raise Conflict(f"{model.name} has no recorded samples. Send it some traffic.")
-    limits = ceilings(calls)
-    inputs = [call.inputs for call in calls if is_sane(call, limits)]
+    inputs = [call.inputs for call in screened(calls)[0]]
     feeds = [dict(zip(envelope.layout.inputs, map(to_numpy, each), strict=True)) for each in inputs]
     mix = expected_mix(traffic.counts().values()) or dict(Counter(call.shapes for call in calls))
     boxes = fit_boxes(envelope.layout.points(mix), envelope.boxes[-1], _PROFILES)

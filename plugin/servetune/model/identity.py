@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from servetune.backends import ONNXRUNTIME, TENSORRT
 from servetune.data import digest
 from servetune.model.discovery import unwrapped
 
@@ -34,13 +33,13 @@ def hardware_of(device: torch.device) -> Hardware:
 
         major, minor = torch.cuda.get_device_capability(device)
         card = f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
-        return Hardware(TENSORRT, f"{describe()} on {card}")
+        return Hardware("tensorrt", f"{describe()} on {card}")
     flags: set[str] = set()
     with contextlib.suppress(OSError):
         flags = set(Path("/proc/cpuinfo").read_text().split()) & _CPU_FEATURES
     version = importlib.import_module("onnxruntime").__version__
     cpu = " ".join([platform.machine(), *sorted(flags)])
-    return Hardware(ONNXRUNTIME, f"onnxruntime {version} on {cpu}")
+    return Hardware("onnxruntime", f"onnxruntime {version} on {cpu}")
 
 
 def plain_attributes(module: nn.Module) -> dict[str, object]:

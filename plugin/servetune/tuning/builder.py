@@ -180,8 +180,8 @@ def _tune(
     import torch
 
     from servetune.tuning.original.module import Original
-    from servetune.tuning.original.samples import Samples
-    from servetune.tuning.pipeline import Pipeline, judge_again
+    from servetune.tuning.original.recording import Recording
+    from servetune.tuning.served.attempt import judge_again, tune
 
     job, traffic = journal.job, model.traffic(task.signature)
     signature = traffic.signature()
@@ -189,10 +189,8 @@ def _tune(
         raise ServeTuneError("its samples are gone. Recording goes on.")
     journal.stage("studying the samples")
     original = Original(modules[signature.module], signature, torch.device(job.device))
-    samples = Samples(original, traffic, task, job)
-    attempt = (
-        judge_again(samples, journal) if journal.judging else Pipeline(samples, journal, work).run()
-    )
+    samples = Recording(original, traffic, task, job)
+    attempt = judge_again(samples, journal) if journal.judging else tune(samples, journal, work)
     journal.conclude(task.signature, attempt.but(since=task.since, only_since=task.only_since))
 
 

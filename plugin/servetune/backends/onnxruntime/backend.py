@@ -2,22 +2,66 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
 
 import onnxruntime
 
-from servetune.backends.interface import Backend
+from servetune.backends.interface import Backend, Order, Recipe, Source
+from servetune.backends.onnx import graph
 from servetune.backends.onnx.session import Session
+
+_SMOOTHED = Recipe("int8-smoothed", "int8", 2, levelled="smoothed", shares_scales=True)
+_FP32 = Recipe("fp32", "fp32")
+_DYNAMIC = Recipe("int8-dynamic", "int8", shares_scales=True)
+_STATIC = Recipe("int8-static", "int8", 4, calibrated=True)
+_BLOCKS = Recipe("int8-blocks", "int8", 2, levelled="smoothed", style=("blocks",), unless=("int8",))
+_BALANCED = Recipe("int8-balanced", "int8", 3, calibrated=True, levelled="balanced")
 
 
 class OnnxRuntime(Backend):
-    name, engine_file = "onnxruntime", "model.onnx"
+    name, engine_file, endings = "onnxruntime", "model.onnx", (".onnx",)
+    recipes = _SMOOTHED, _FP32, _DYNAMIC, _STATIC, _BLOCKS, _BALANCED
 
     def release(self) -> str:
         return f"onnxruntime {onnxruntime.__version__}"
 
+    def candidates(self, source: Source, wanted: Collection[str]) -> list[Recipe]:
+        nodes = graph.weighted_nodes(graph.load_model(source.graph, weights=False))
+        if 2 * sum(node.op_type == "Conv" for node in nodes) > len(nodes):
+            return [_FP32, _BALANCED, _STATIC._replace(unless=("int8",))]
+        return [recipe for recipe in self.recipes if recipe is not _BALANCED]
+
+    def variants(self, recipe: Recipe, source: Source | None = None) -> list[Recipe]:
+        fused = recipe._replace(label=f"{recipe.label}+fused", style=(*recipe.style, "fused"))
+        return [fused] if source is None or _attends(source.graph) else []
+
+    def build(self, order: Order) -> None:
+        from servetune.backends.onnx.quantizing import convert
+        from servetune.backends.onnx.saturation import add_guard
+        from servetune.backends.onnxruntime.by_row import convert_by_row
+
+        recipe, source, engine = order.recipe, order.source, order.engine
+        if "fused" in recipe.style:
+            from servetune.backends.onnxruntime.fusion import fuse_attention
+
+            fuse_attention(order.source, source := order.converted)
+        spared = recipe.keep_float
+        if recipe.quantized and order.ranges is None and not order.one_scale:
+            convert_by_row(source, engine, blocks="blocks" in recipe.style, keep_float=spared)
+        else:
+            convert(source, engine, recipe.precision, ranges=order.ranges, keep_float=spared)
+        if order.ranges is not None and not order.options:
+            add_guard(engine, fused=True)
+
     def load(self, engine: Path, device: str, threads: int) -> Session:
         return Session(engine, threads)
+
+
+def _attends(model: Path) -> bool:
+    nodes = graph.load_model(model, weights=False).graph.node
+    weights = {node.output[0] for node in nodes if node.op_type == "Softmax"}
+    return any(node.op_type == "MatMul" and node.input[0] in weights for node in nodes)
 
 
 BACKEND = OnnxRuntime()

@@ -6,11 +6,11 @@ import contextlib
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from servetune.backends.files import replacing
+from servetune.backends.options import BuildOptions
 from servetune.backends.tensorrt.library import describe, is_rtx, load_library, logger, trt
 from servetune.errors import ServeTuneError, one_line
 from servetune.traffic.profile import Profile
@@ -31,37 +31,6 @@ _REMEDIES = {
     "cuda initialization": _NEEDS_GPU,
     "": "Check the profiles against the model's inputs, or try another precision.",
 }
-
-
-@dataclass(frozen=True)
-class BuildOptions:
-    """How TensorRT builds. What is left out is left to the library."""
-
-    workspace: int | None = None
-    """The most scratch memory that a layer may use, in bytes."""
-    optimization_level: int | None = None
-    """From 0, the quickest build, to 5, the widest search."""
-    hardware_compatibility: str | None = None
-    """`none`, `ampere_plus` or `same_compute_capability`."""
-    tf32: bool | None = None
-    """Whether FP32 products may round their inputs to TF32. TensorRT's default is yes."""
-    timing_cache: Path | None = None
-    """A file of kernel timings, read before the build and written after it."""
-    architectures: Sequence[str] = ()
-    """The GPUs to build for, such as `sm89` or `8.9`. Only TensorRT-RTX can be told."""
-
-    def __post_init__(self) -> None:
-        names = self.architectures
-        names = re.findall(r"[^,\s]+", names) if isinstance(names, str) else names
-        object.__setattr__(self, "architectures", tuple(dict.fromkeys(map(_architecture, names))))
-        if self.timing_cache:
-            object.__setattr__(self, "timing_cache", Path(self.timing_cache))
-        if self.optimization_level not in (None, *range(6)):
-            raise ServeTuneError(
-                f"The optimization level is {self.optimization_level!r}. Give one from 0 to 5."
-            )
-        if self.workspace is not None and self.workspace < 0:
-            raise ServeTuneError(f"The workspace is {self.workspace}. Give a number of bytes.")
 
 
 def build_plan(
@@ -148,11 +117,6 @@ def _config(
                 name = options.architectures[index]
                 raise ServeTuneError(f"{describe()} refuses architecture {name}. Leave it out.")
     return config
-
-
-def _architecture(name: object) -> str:
-    text = re.sub(r"[_.\s]", "", str(name)).upper()
-    return f"SM{text}" if text.isdecimal() else text
 
 
 def _member(members: Mapping[str, _Member], name: str, subject: str) -> _Member:

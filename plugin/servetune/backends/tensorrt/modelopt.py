@@ -8,13 +8,29 @@ from __future__ import annotations
 
 import tempfile
 from pathlib import Path
-from typing import Any
+
+from safetensors.numpy import load_file
 
 from servetune.backends.onnx import graph
 
 
-def quantize_with_modelopt(source: Path, target: Path, precision: str, reader: Any) -> None:
-    """`reader` is a calibration reader. Only `max` calibration takes batches of mixed shapes."""
+class _Reader:
+    def __init__(self, folder: Path) -> None:
+        self._files = sorted(folder.iterdir())
+        self.rewind()
+
+    def get_first(self) -> graph.Feed:
+        return load_file(self._files[0])
+
+    def get_next(self) -> graph.Feed | None:
+        return next(self._left, None)
+
+    def rewind(self) -> None:
+        self._left = map(load_file, self._files)
+
+
+def quantize_with_modelopt(source: Path, target: Path, precision: str, batches: Path) -> None:
+    """Only `max` calibration takes batches of mixed shapes."""
     from modelopt.onnx.quantization import quantize
 
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
@@ -24,7 +40,7 @@ def quantize_with_modelopt(source: Path, target: Path, precision: str, reader: A
             str(private),
             quantize_mode=precision,
             calibration_method="max",
-            calibration_data_reader=reader,
+            calibration_data_reader=_Reader(batches),
             calibration_eps=["cpu"],
             use_external_data_format=graph.data_file(private).exists(),
             output_path=str(result),

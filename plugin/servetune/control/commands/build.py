@@ -12,6 +12,7 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 
+from servetune.backends import DEVICES
 from servetune.control.profile_text import parse_profiles
 from servetune.errors import ServeTuneError
 from servetune.hosts.torchserve.model_config import apply_overrides, parse_assignments
@@ -34,9 +35,12 @@ def build(
     model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The float model.")],
     output: Annotated[Path, _option(None, "The engine to write.", "--output", "-o")],
     backend: Annotated[
-        str, _option(None, "tensorrt or onnxruntime; auto goes by the output's ending.")
+        str, _option(None, f"{', '.join(DEVICES)}; auto goes by the output's ending.")
     ] = "auto",
     precision: Annotated[str, _option(None, "fp32, fp16, bf16, int8 or fp8.")] = "fp32",
+    candidate: Annotated[
+        str | None, _option(None, "In place of a precision: int8-smoothed, say. auto races all.")
+    ] = None,
     save_onnx: Annotated[Path | None, _option(None, "Also write the converted graph.")] = None,
     keep_float: Annotated[
         list[str] | None, _option(None, "A node to leave in float. Repeatable.", metavar="NODE")
@@ -89,7 +93,7 @@ def build(
     max_graph_bytes: Annotated[str, _option(_LIMITS, "External weights aside.")] = "512MiB",
 ) -> None:
     """Build an engine from an ONNX model, and check it against that model."""
-    from servetune.backends.tensorrt.build import BuildOptions
+    from servetune.backends.options import BuildOptions
     from servetune.tuning.calibration.conform import CalibrationLimits
     from servetune.tuning.calibration.sets import CalibrationSet
 
@@ -135,6 +139,7 @@ def build(
             output,
             backend=backend,
             precision=precision,
+            candidate=candidate,
             calibration=batches,
             validation=held_out,
             method=method.strip().lower(),
@@ -155,6 +160,8 @@ def build(
 
 def _summary(result: BuildResult) -> Iterator[str]:
     yield f"Wrote {result.path}: {result.backend}, {result.precision}, in {result.seconds:.1f} s."
+    if result.candidate != result.precision:
+        yield f"Candidate: {result.candidate}"
     for number, profile in enumerate(result.profiles, 1):
         ranges = (
             ":".join([name, *("x".join(map(str, shape)) for shape in shapes)])

@@ -1,80 +1,62 @@
-"""Dividing one set of batches between calibration and the gate."""
+"""Dividing rows between calibration and the gate."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
-import numpy as np
+from torch import Tensor
 
-from servetune.backends.onnx.graph import Feed, TensorSpec
 from servetune.traffic.layout import shape_class
-from servetune.traffic.rows import find_mask, is_batched, is_held_out, row_hashes
-from servetune.tuning.calibration.sets import CalibrationSet
+from servetune.traffic.rows import is_held_out
+from servetune.tuning.original.samples import Call, Samples
+from servetune.tuning.shapes.resize import tiled
+
+Rows = tuple[Call, list[int]]
 
 _FEWEST_CALIBRATED = 128
 _FEWEST_HELD_OUT = 32
 
 
-class Split(NamedTuple):
-    calibration: CalibrationSet
-    seen: frozenset[int]
-    """The hashes of the rows in `calibration`."""
+def calibration_rows(samples: Samples, limit: float = math.inf) -> Iterator[Rows]:
+    """Rows that the gate never sees, drawn in turn from every class of shapes, and the rare."""
+    by_class: defaultdict[tuple[str, bool], list[Rows]] = defaultdict(list)
+    for call in sorted(samples.calls, key=lambda call: call.entry.digest):
+        if rows := [row for row, key in enumerate(call.hashes) if not samples.holds_out(key)]:
+            by_class[shape_class(call.shapes), call.entry.boost > 0].append((call, rows))
+    for turn in itertools.zip_longest(*by_class.values()):
+        for call, rows in filter(None, turn):
+            yield call, rows
+            limit -= len(rows)
+        if limit <= 0:
+            return
 
 
-def hash_rows(feed: Feed) -> list[int]:
-    """A hash for each row of the batch, or just one if its inputs share no batch axis."""
-    names = sorted(feed)
-    arrays = [feed[name] for name in names]
-    return row_hashes(arrays, find_mask(names, arrays), is_batched(a.shape for a in arrays))
+def take(call: Call, rows: list[int], fixed: bool) -> Sequence[Tensor]:
+    """These rows of a call. For a model with a `fixed` batch, they are repeated to fill it."""
+    if len(rows) == len(call.hashes):
+        return call.inputs
+    taken = [tensor[rows] if tensor.ndim else tensor for tensor in call.inputs]
+    return tiled(taken, call.shapes) if fixed else taken
 
 
-def whole(batches: CalibrationSet) -> Split:
-    """Every row calibrates."""
-    return Split(batches, frozenset(row for feed in batches for row in hash_rows(feed)))
+def for_unguarded_engine(calls: Sequence[Call]) -> set[int]:
+    """The rows to calibrate on where no more will come, and no guard will catch the unusual.
 
-
-def hold_out(batches: CalibrationSet, inputs: Sequence[TensorSpec]) -> Split:
-    """Keep rows back for the gate, if there are enough for both it and calibration.
-
-    Calibration always gets a row of each class of shapes, and the rows with the extreme values
-    of each input. A model with a fixed batch size gets whole batches.
+    More than the usual share: enough of them, one of each class of shapes, and those with each
+    input's extreme values. It is all of them if too few would be left for the gate.
     """
-    hashes = [hash_rows(feed) for feed in batches]
-    distinct = sorted({row for rows in hashes for row in rows}, key=lambda r: (is_held_out(r), r))
-    essential = set(_essential_rows(batches, hashes))
-    chosen = {row for row in distinct if not is_held_out(row)}
-    chosen |= {*distinct[:_FEWEST_CALIBRATED], *essential}
-    if any((spec.shape or (None,))[0] for spec in inputs):
-        taken = [rows for rows in hashes if rows[0] in chosen or not essential.isdisjoint(rows)]
-        chosen = {row for rows in taken for row in rows}
-        kept = {at: list(range(len(r))) for at, r in enumerate(hashes) if chosen.issuperset(r)}
-    else:
-        found = ([index for index, row in enumerate(rows) if row in chosen] for rows in hashes)
-        kept = {at: indices for at, indices in enumerate(found) if indices}
-    if len(distinct) - len(chosen) < _FEWEST_HELD_OUT:
-        return Split(batches, frozenset(distinct))
-    positions = list(kept)
-
-    def read(index: int) -> Feed:
-        at = positions[index]
-        feed = batches[at]
-        if len(kept[at]) == len(hashes[at]):
-            return feed
-        return {name: array[kept[at]] if array.ndim else array for name, array in feed.items()}
-
-    return Split(CalibrationSet(len(positions), read), frozenset(chosen))
-
-
-def _essential_rows(batches: CalibrationSet, hashes: list[list[int]]) -> list[int]:
-    by_shape: dict[str, int] = {}
-    extremes: dict[tuple[str, int], tuple[float, int]] = {}
-    for feed, rows in zip(batches, hashes, strict=True):
-        by_shape.setdefault(shape_class(tuple(a.shape for a in feed.values())), rows[0])
-        for name, array in feed.items():
-            if array.dtype.kind == "f" and array.ndim and array.size:
-                for sign in (1, -1):
-                    peaks = (sign * array).reshape(len(rows), -1).max(axis=1)
-                    best = (float(peaks.max()), rows[int(np.argmax(peaks))])
-                    extremes[name, sign] = max(best, extremes.get((name, sign), best))
-    return [*by_shape.values(), *(row for _, row in extremes.values())]
+    distinct = sorted({key for c in calls for key in c.hashes}, key=lambda k: (is_held_out(k), k))
+    essential: dict[object, tuple[float, int]] = {}
+    for call in calls:
+        essential.setdefault(shape_class(call.shapes), (0, call.hashes[0]))
+        for (index, tensor), sign in itertools.product(enumerate(call.inputs), (1, -1)):
+            if tensor.is_floating_point() and tensor.ndim and tensor.numel():
+                peaks = (sign * tensor).reshape(len(call.hashes), -1).amax(dim=1)
+                best = float(peaks.max()), call.hashes[int(peaks.argmax())]
+                essential[index, sign] = max(best, essential.get((index, sign), best))
+    chosen = {key for key in distinct if not is_held_out(key)}
+    chosen |= {*distinct[:_FEWEST_CALIBRATED], *(key for _, key in essential.values())}
+    return chosen if len(distinct) - len(chosen) >= _FEWEST_HELD_OUT else set(distinct)

@@ -24,7 +24,7 @@ from servetune.tuning.calibration.conform import (
     ModelPath,
     check_rows,
 )
-from servetune.tuning.calibration.screening import sound_batches
+from servetune.tuning.calibration.screening import IN_FILES, Screen
 
 
 class CalibrationSet:
@@ -189,7 +189,7 @@ class CalibrationSet:
         """This set without the batches that hold NaN, infinity or absurd values."""
         if self._screened:
             return self
-        sound = sound_batches(self)
+        sound = Screen(self, IN_FILES).sound
         if not sound:
             raise ServeTuneError(
                 "Every calibration batch holds NaN, infinity or absurd values, but scales need "

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from servetune.accuracy import neighbours
 from servetune.accuracy.compare import distances
-from servetune.accuracy.evidence import Evidence
+from servetune.accuracy.evidence import Evidence, Metric
 from servetune.accuracy.rules import Answer
 from servetune.accuracy.verdict import DECISIVE_ROWS, RULES, SAME, Verdict, judge
 from servetune.backends.runner import Declined
@@ -23,9 +23,8 @@ from servetune.settings import GateSettings
 from servetune.store.manifests import Route
 from servetune.traffic.drift import NOT_FINITE
 from servetune.traffic.layout import Shapes, Sizes
-from servetune.traffic.rows import is_held_out
 from servetune.tuning.original.samples import Call, Samples
-from servetune.tuning.shapes.shape_range import ShapeRange
+from servetune.tuning.shapes.proved import ProvedShapes
 
 QUICK_ROWS = 256
 
@@ -82,9 +81,9 @@ class Exam:
 
 
 class Gate:
-    def __init__(self, samples: Samples, settings: GateSettings) -> None:
-        self._samples, self.settings = samples, settings
-        self._metric = load_metric(settings)
+    def __init__(self, samples: Samples, settings: GateSettings, metric: Metric | None = None):
+        self.samples, self.settings = samples, settings
+        self._metric = metric or load_metric(settings)
         self._corners: dict[Sizes, list[tuple[Sequence[Tensor], Answer]]] = {}
         self._decisions = Decisions(samples.outputs)
 
@@ -109,11 +108,17 @@ class Gate:
             return verdict._replace(reason=f"at shape {exam.worst[-1][1][0]}, {verdict.reason}")
         return verdict
 
+    def examine_all(self, route: LoadedRoute, exam: Exam) -> Verdict:
+        """Every held-out row, where the user has chosen them and no guard will follow."""
+        for call in self.samples.calls:
+            self._add(route, exam, call, typical=True)
+        return self._judge(route, exam)
+
     def certified(self, route: Route, exam: Exam, verdict: Verdict) -> Route:
         """With all that the exam has found, which the guards go by."""
         return route.but(
             gated=RULES,
-            outputs=self._samples.outputs,
+            outputs=self.samples.outputs,
             tolerance=exam.tolerance(),
             figures=verdict.figures,
             rows=exam.evidence.rows,
@@ -125,7 +130,7 @@ class Gate:
 
     def _judge(self, route: LoadedRoute, exam: Exam) -> Verdict:
         """The original itself is not exact under autocast, nor in a GPU's TF32 convolutions."""
-        samples = self._samples
+        samples = self.samples
         exact = samples.original.device.type == "cpu" and not samples.is_rough
         lossless = route.route.precision == "fp32" and (exact or exam.is_within(SAME))
         return judge(exam.evidence, self.settings, lossless=lossless)
@@ -139,7 +144,7 @@ class Gate:
         evidence = exam.evidence
         verdict, looked = self._judge(route, exam), evidence.rows
         seen: set[Shapes] = set()
-        typical = [call for call in self._samples.calls if call.typical]
+        typical = [call for call in self.samples.calls if call.typical]
         for call in sorted(typical, key=lambda call: not call.outputs):
             settled = evidence.rows >= (enough if call.outputs else min(enough, 2 * QUICK_ROWS))
             if verdict.outcome == "refuse" or evidence.fault:
@@ -157,7 +162,7 @@ class Gate:
 
     def _add_favoured(self, route: LoadedRoute, exam: Exam) -> None:
         """The rarest first."""
-        calls = [call for call in self._samples.calls if call.entry.boost or not call.typical]
+        calls = [call for call in self.samples.calls if call.entry.boost or not call.typical]
         rows = 0
         for call in sorted(calls, key=lambda call: -call.entry.boost):
             if rows >= _MOST_FAVOURED or exam.evidence.fault:
@@ -170,7 +175,7 @@ class Gate:
         fresh = {
             key: row
             for row, key in enumerate(call.hashes)
-            if key not in exam.judged and (is_held_out(key) or not calibrated)
+            if key not in exam.judged and (self.samples.holds_out(key) or not calibrated)
         }
         found = self._compare(route, exam.evidence, call, list(fresh.values()), typical)
         if not found:
@@ -187,7 +192,7 @@ class Gate:
         self, route: LoadedRoute, evidence: Evidence, call: Call, rows: list[int], typical: bool
     ) -> Sequence[Tensor]:
         """The candidate's outputs; none if it, or the original, turns the call away."""
-        samples = self._samples
+        samples = self.samples
         if not rows or not (expected := samples.reference(call)):
             return ()
         try:
@@ -205,45 +210,45 @@ class Gate:
 
     def _recall_neighbours(self, route: LoadedRoute, exam: Exam) -> None:
         """No embedding is stored with an exam, so those of its earlier rows are made again."""
-        wanted = any(rule.kind == "embedding" for rule in self._samples.outputs.rules)
+        wanted = any(rule.kind == "embedding" for rule in self.samples.outputs.rules)
         if not wanted or not exam.evidence.rows or exam.worst:
             return
         earlier, left = Evidence(), set(exam.judged)
         exam.evidence.share_pools(earlier)
-        for call in self._samples.calls:
+        for call in self.samples.calls:
             if call.typical and earlier.rows < neighbours.MOST_ROWS:
                 rows = {key: row for row, key in enumerate(call.hashes) if key in left}
                 self._compare(route, earlier, call, list(rows.values()), typical=True)
                 left.difference_update(rows)
 
     def corners(
-        self, shape_range: ShapeRange, sizes: Iterable[Sizes]
+        self, proved: ProvedShapes, sizes: Iterable[Sizes]
     ) -> Iterable[tuple[Sizes, list[tuple[Sequence[Tensor], Answer]]]]:
         """Calls of these sizes with the original's answers: none where it rejects them."""
         for corner in sizes:
             if corner not in self._corners:
                 calls = self._corners[corner] = []
                 for turn in range(_CORNER_ROWS):
-                    inputs = shape_range.example(corner, turn)
-                    outputs = shape_range.answer(inputs)
+                    inputs = proved.example(corner, turn)
+                    outputs = proved.answer(inputs)
                     if not outputs or not _finite(outputs):
                         break
-                    calls.append((inputs, self._samples.answer(inputs, outputs)))
+                    calls.append((inputs, self.samples.answer(inputs, outputs)))
                     if sum(len(original.outputs[0]) for _, original in calls) >= _CORNER_ROWS:
                         break
             yield corner, self._corners[corner]
 
-    def check_corners(self, route: LoadedRoute, shape_range: ShapeRange, exam: Exam) -> str | None:
+    def check_corners(self, route: LoadedRoute, proved: ProvedShapes, exam: Exam) -> str | None:
         """What is wrong at the least, usual or largest shape of a profile, or a suspect one."""
-        outputs, envelope, tolerance = self._samples.outputs, route.route.envelope, exam.tolerance()
-        corners = {shape_range.nearest(sizes, box.opt) for box in envelope.boxes for sizes in box}
+        outputs, envelope, tolerance = self.samples.outputs, route.route.envelope, exam.tolerance()
+        corners = {proved.nearest(sizes, box.opt) for box in envelope.boxes for sizes in box}
         corners.update(route.route.padding.buckets if route.route.padding else ())
         corners.update(envelope.layout.points(dict.fromkeys(exam.suspects(), 1)))
-        for corner, calls in self.corners(shape_range, sorted(corners)):
+        for corner, calls in self.corners(proved, sorted(corners)):
             found = []
             for inputs, original in calls:
                 try:
-                    candidate = rows_first(route(self._samples.on_device(inputs)), outputs.batched)
+                    candidate = rows_first(route(self.samples.on_device(inputs)), outputs.batched)
                 except Declined as declined:
                     if declined.args[0] == NOT_FINITE:
                         found.append(float("inf"))

@@ -11,7 +11,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from servetune.accuracy.verdict import DECISIVE_ROWS, RULES, proves_outcomes
-from servetune.backends import ONNXRUNTIME
 from servetune.backends.onnx.rewriting import NEGLIGIBLE
 from servetune.errors import Conflict, Damaged, StoreError, one_line
 from servetune.model.memory import TooLittleMemory, is_out_of_memory
@@ -19,13 +18,13 @@ from servetune.model.route import LoadedRoute
 from servetune.store.manifests import Ban, Current, Route
 from servetune.tuning.job.journal import Journal
 from servetune.tuning.judging.gate import QUICK_ROWS, Exam, Gate
-from servetune.tuning.original.samples import Samples
+from servetune.tuning.original.recording import Recording
 from servetune.tuning.shapes.padding_proofs import within_proof
 
 log = logging.getLogger("servetune")
 
 
-def load(route: Route, folder: Path, samples: Samples, journal: Journal) -> LoadedRoute:
+def load(route: Route, folder: Path, samples: Recording, journal: Journal) -> LoadedRoute:
     job = journal.job
     loaded = LoadedRoute(
         route, folder, samples.original.device, job.threads, job.settings.engine_memory
@@ -35,7 +34,7 @@ def load(route: Route, folder: Path, samples: Samples, journal: Journal) -> Load
 
 
 class Incumbent:
-    def __init__(self, samples: Samples, journal: Journal, gate: Gate) -> None:
+    def __init__(self, samples: Recording, journal: Journal, gate: Gate) -> None:
         self._samples, self._journal, self._gate = samples, journal, gate
         self.loaded: LoadedRoute | None = None
         """Set if it is the one to beat."""
@@ -135,7 +134,7 @@ class Incumbent:
             self._journal.store.ban(ban)
 
 
-def _adds_tiny_constant(samples: Samples) -> bool:
+def _adds_tiny_constant(samples: Recording) -> bool:
     """Exports from the time of the first rules dropped it, but for TorchScript's."""
     found: list[object] = []
 
@@ -157,6 +156,4 @@ def _adds_tiny_constant(samples: Samples) -> bool:
 
 def _is_dynamic(route: Route) -> bool:
     """Of a route from the first rules, which only its label can tell."""
-    return route.backend == ONNXRUNTIME and route.label.startswith(
-        ("int8-dynamic", "int8-smoothed")
-    )
+    return route.label.startswith(("int8-dynamic", "int8-smoothed"))

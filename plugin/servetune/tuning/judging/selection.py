@@ -3,52 +3,75 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from servetune.accuracy.verdict import RULES, Verdict
+from servetune.accuracy.verdict import Verdict
 from servetune.errors import Conflict, StoreError, one_line
 from servetune.model.route import LoadedRoute
+from servetune.settings import Settings
 from servetune.store.manifests import Route
 from servetune.store.records import BuildOutcome, CandidateReport, Pending
-from servetune.tuning.job.journal import Journal
 from servetune.tuning.judging.choice import WORTH_ACCURACY, Entrant, Terms, objection
 from servetune.tuning.judging.gate import QUICK_ROWS, Exam, Gate
-from servetune.tuning.judging.incumbent import Incumbent, load
 from servetune.tuning.judging.race import Race
-from servetune.tuning.original.samples import Samples
-from servetune.tuning.shapes.shape_range import ShapeRange
+from servetune.tuning.shapes.proved import ProvedShapes
 
 _EXTENSIONS = 3  # of a race whose noise leaves the choice open
-_CLEARLY_SLOWER = 1.1
 
 log = logging.getLogger("servetune")
 
 
-class Selection:
-    """Publishes each candidate that passes and is the best choice so far."""
+class Selection(ABC):
+    """Takes each candidate that passes and is the best choice so far."""
 
-    def __init__(self, samples: Samples, journal: Journal) -> None:
-        self._samples, self._journal, self._store = samples, journal, journal.store
-        self._settings = journal.job.settings
-        self._gate = Gate(samples, self._settings.gate)
+    def __init__(
+        self,
+        gate: Gate,
+        settings: Settings,
+        threads: int,
+        stage: Callable[[str], object],
+        rest: float = 0,
+    ) -> None:
+        """`stage` is told each step. `rest` is as in `Terms`."""
+        self.samples, self.stage = gate.samples, stage
+        self._gate, self._settings, self._threads, self._rest = gate, settings, threads, rest
         self.reports: list[CandidateReport] = []
         self.pending: list[Pending] = []
+        self.first_pending = 0.0
+        """When the gate first left a candidate undecided."""
         self.published: Route | None = None
-        self._incumbent = Incumbent(samples, journal, self._gate)
-        self.holder = self._incumbent.loaded
+        self._last_published: dict[str, Route] = {}
+        """By backend."""
+        self.holder: LoadedRoute | None = None
         """The route to beat. Without one, it is the original."""
+        self._same_build = False
 
-    def load(self, route: Route, folder: Path) -> LoadedRoute:
-        return load(route, folder, self._samples, self._journal)
+    @abstractmethod
+    def _load(self, route: Route, folder: Path) -> LoadedRoute: ...
+
+    @abstractmethod
+    def _keep(self, route: Route, folder: Path) -> None:
+        """Save the files of a candidate that wins, or yet may."""
+
+    @abstractmethod
+    def _tell(self, report: CandidateReport) -> None: ...
+
+    def _publish(self, route: Route) -> bool:
+        return True
+
+    def _is_banned(self, route: Route) -> bool:
+        return False
 
     def report(
         self, label: str, precision: str, verdict: Any, reason: str, **more: Any
     ) -> CandidateReport:
-        signature = self._samples.signature
+        signature = self.samples.signature
         report = CandidateReport(
             signature=signature.id,
             module=signature.module,
@@ -59,24 +82,24 @@ class Selection:
             **more,
         )
         self.reports.append(report)
-        self._journal.report(report)
+        self._tell(report)
         return report
 
     def enter(
-        self, route: Route, folder: Path, shape_range: ShapeRange | None, exam: Exam | None = None
+        self, route: Route, folder: Path, proved: ProvedShapes | None, exam: Exam
     ) -> tuple[CandidateReport, bool]:
         """Race, gate and perhaps publish a candidate. Also says whether it was fast enough.
 
-        A pending candidate comes with its exam, and with no `reach`: its corners are checked.
+        A pending candidate comes with its exam, and with nothing `proved`: its corners were tried.
         """
         label, precision = route.label, route.precision
-        if self._journal.is_banned(route):
+        if self._is_banned(route):
             reason = "the same engine was rolled back or withdrawn"
             return self.report(label, precision, "skipped", reason), False
         loaded = None
         try:
-            loaded = self.load(route, folder)
-            return self._run(loaded, folder, shape_range, exam or Exam())
+            loaded = self._load(route, folder)
+            return self._run(loaded, folder, proved, exam)
         except (Conflict, StoreError, OSError):
             raise
         except Exception as error:
@@ -87,24 +110,22 @@ class Selection:
                 loaded.close()
 
     def _run(
-        self, loaded: LoadedRoute, folder: Path, shape_range: ShapeRange | None, exam: Exam
+        self, loaded: LoadedRoute, folder: Path, proved: ProvedShapes | None, exam: Exam
     ) -> tuple[CandidateReport, bool]:
-        route, holder = loaded.route, self.holder
-        self._journal.stage(f"racing {route.label}")
-        self._samples.refresh()
-        race = Race(
-            self._samples, [loaded, *([holder] if holder else [])], self._journal.job.threads
-        )
+        route, holder, started = loaded.route, self.holder, time.time()
+        self.stage(f"racing {route.label}")
+        self.samples.refresh()
+        race = Race(self.samples, [loaded, *([holder] if holder else [])], self._threads)
 
-        self._journal.stage(f"gating {route.label}")
-        self._samples.refresh()
+        self.stage(f"gating {route.label}")
+        self.samples.refresh()
         verdict = self._gate.examine(loaded, exam, QUICK_ROWS)
         against = self._objection(race, self._gate.certified(route, exam, verdict))
         fast = against is None
         if fast and verdict.outcome != "refuse":
             verdict = self._gate.examine(loaded, exam)
-        if shape_range and verdict.outcome != "refuse":
-            fault = self._gate.check_corners(loaded, shape_range, exam)
+        if proved and verdict.outcome != "refuse":
+            fault = self._gate.check_corners(loaded, proved, exam)
             verdict = Verdict("refuse", fault, verdict.figures) if fault else verdict
 
         reason, published = verdict.reason, False
@@ -114,19 +135,20 @@ class Selection:
         if verdict.outcome != "refuse" and not fast:
             reason += f"; {against}"
         elif verdict.outcome != "refuse":
-            if shape_range:
-                self._store.put_artifact(folder, route.artifact)
+            self._keep(route, folder)
             if verdict.outcome == "undecided":
+                self.first_pending = self.first_pending or started
                 self.pending.append(
                     Pending(route=route, evidence=exam.evidence, judged=tuple(exam.judged))
                 )
-            elif published := self._journal.publish(route):
+            elif published := self._publish(route):
                 if holder:
                     times = held[0] / engine_ms
                     reason += f"; {times:.2f} times as fast as {holder.route.label} in its race"
                     holder.close()
                 loaded.take(route)
-                self.holder, self.published = loaded, route
+                self.holder, self.published, self._same_build = loaded, route, True
+                self._last_published[route.backend] = route
         report = self.report(
             route.label,
             route.precision,
@@ -141,9 +163,7 @@ class Selection:
         return report, fast
 
     def _objection(self, race: Race, candidate: Route) -> str | None:
-        job, holder = self._journal.job, self.holder
-        own = self.published is not None or (self._journal.judging and holder is not None)
-        terms = Terms(self._settings.min_speedup, job.rest.get(candidate.signature.module, 0), own)
+        holder, terms = self.holder, Terms(self._settings.min_speedup, self._rest, self._same_build)
 
         def entrant(route: Route, ms: np.ndarray) -> Entrant:
             close = min(route.close_share, self._settings.close_calls)
@@ -159,23 +179,6 @@ class Selection:
             race.extend()
         return found
 
-    def dismiss_incumbent(self) -> None:
-        """After the last candidate: withdraw what serves, if it is unfit or slow by now."""
-        reason, holder = self._incumbent.unfit, self.holder
-        if holder and not self.published and self._settings.min_speedup >= 1:
-            original, engine = Race(self._samples, [holder], self._journal.job.threads).results()
-            if np.quantile(engine / original, 0.05) > _CLEARLY_SLOWER:
-                reason = f"it takes {engine[0] / original[0]:.1f} times as long as the original."
-                holder.close()
-                self.holder = None
-        if reason and not self.published:
-            self._incumbent.withdraw(reason)
-
-    @property
-    def is_outdated(self) -> bool:
-        """Whether what serves is still to be decided under today's rules."""
-        return self.holder is not None and self.holder.route.gated < RULES
-
     def still_pending(self) -> tuple[Pending, ...]:
         """The undecided candidates that a later winner has not overtaken, the best first."""
         won = self.published
@@ -188,9 +191,10 @@ class Selection:
         ]
         return tuple(sorted(worthy, key=lambda p: _rank(p.route, [w.route for w in worthy]))[:3])
 
-    def favourite(self) -> Route | None:
-        """What will most likely serve, once all is decided."""
-        routes = [p.route for p in self.pending] + ([self.published] if self.published else [])
+    def favourite(self, backend: str) -> Route | None:
+        """Of one backend's, what would most likely serve once all is decided."""
+        routes = [pending.route for pending in self.pending] + [*self._last_published.values()]
+        routes = [route for route in routes if route.backend == backend]
         return min(routes, key=lambda route: _rank(route, routes), default=None)
 
     def result(self) -> tuple[BuildOutcome, str]:

@@ -1,4 +1,4 @@
-"""The original as an ONNX graph, with the conditions on shapes that ONNX would drop."""
+"""The original as a program or an ONNX graph, with the conditions on shapes that it assumes."""
 
 from __future__ import annotations
 
@@ -63,12 +63,15 @@ class _Flat(nn.Module):
 
 
 def export(original: Original, layout: Layout, example: Sequence[Tensor], path: Path) -> Exported:
-    """Raises Specialized, or Untunable. No varying axis of `example` may have size 1."""
+    """Write a `.pt2` or an `.onnx` file. No varying axis of `example` may have size 1.
+
+    Raises Specialized, or Untunable.
+    """
     assert original.result is not None
     inputs = tuple(tensor.to(original.device, copy=True) for tensor in example)
     outputs = distinct_outputs(structure.output_names(original.result), list(layout.inputs))
     scripted = any(isinstance(m, torch.jit.ScriptModule) for m in original.module.modules())
-    exporter = _export_script if scripted else _export_program
+    exporter = _export_script if scripted and path.suffix == ".onnx" else _export_program
     try:
         # The fused attention kernels would add conditions of their own, on alignment.
         attention = sdpa_kernel(SDPBackend.MATH)
@@ -83,8 +86,8 @@ def export(original: Original, layout: Layout, example: Sequence[Tensor], path: 
     except Exception as error:
         if any(map(is_out_of_memory, filter(None, (error, error.__cause__)))):
             raise TooLittleMemory("memory ran out in the export.") from error
-        cause = error.__cause__ or error
-        what = f"The module cannot be exported to ONNX ({one_line(cause, 200)})."
+        cause, form = error.__cause__ or error, "ONNX" if path.suffix == ".onnx" else "a program"
+        what = f"The module cannot be exported to {form} ({one_line(cause, 200)})."
         raise Untunable(what, NAME_A_SMALLER_PART, "export", place_of(cause)) from error
 
 
@@ -134,6 +137,9 @@ def _export_program(
     if flat.draws and _uses_random_numbers(program):
         raise Untunable(*RANDOM)
     exported = _assumptions(program, list(varying.values()))
+    if path.suffix == ".pt2":
+        torch.export.save(program, path)
+        return exported
     converted = torch.onnx.export(
         program,
         inputs,

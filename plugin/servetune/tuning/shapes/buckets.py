@@ -19,7 +19,7 @@ from servetune.traffic.layout import BATCH, Sizes
 from servetune.traffic.padding import Padding
 from servetune.tuning.judging.race import Contender, draw_calls, stopwatch
 from servetune.tuning.original.samples import Samples
-from servetune.tuning.shapes.shape_range import ShapeRange
+from servetune.tuning.shapes.proved import ProvedShapes
 
 MOST_PLANS = 24
 
@@ -45,17 +45,15 @@ class Buckets:
         points: Points,
         envelope: Envelope,
         samples: Samples,
-        shape_range: ShapeRange,
+        proved: ProvedShapes,
     ) -> None:
         self._padding, self._points, self._envelope = padding, points, envelope
-        self._samples, self._shape_range, self._wide = samples, shape_range, envelope.boxes[-1]
+        self._samples, self._proved, self._wide = samples, proved, envelope.boxes[-1]
         self._steps = [
             None if axis not in padding.axes else 1 if axis == BATCH else _LENGTH_STEP
             for axis in padding.layout.axes
         ]
-        self._runs = functools.cache(
-            lambda sizes: bool(shape_range.answer(shape_range.example(sizes)))
-        )
+        self._runs = functools.cache(lambda sizes: bool(proved.answer(proved.example(sizes))))
         self._too_large = math.inf
 
     def first(self, room: int) -> Padding:
@@ -141,7 +139,7 @@ class Buckets:
         """
         if not self._runs(sizes):
             return False
-        calls = [self._shape_range.example(one) for one in (self._wide.opt, sizes)]
+        calls = [self._proved.example(one) for one in (self._wide.opt, sizes)]
         usual, large = _times(
             self._samples.original.as_served, [*map(self._samples.on_device, calls)]
         )
@@ -149,9 +147,7 @@ class Buckets:
 
     def _probes(self, first: Padding | None) -> list[list[Tensor]]:
         if first:
-            return [
-                self._samples.on_device(self._shape_range.example(sizes)) for sizes in first.buckets
-            ]
+            return [self._samples.on_device(self._proved.example(sizes)) for sizes in first.buckets]
         drawn = draw_calls(self._samples, 40)
         calls = [call for call in drawn if self._envelope.admits(tuple(t.shape for t in call))]
         return calls[:1] + calls[len(calls) // 2 :][:1] + calls[-1:]

@@ -18,7 +18,8 @@ from servetune.traffic.envelope import Envelope
 from servetune.traffic.layout import BATCH
 from servetune.traffic.padding import Padding
 from servetune.traffic.rows import has_trailing_padding, is_held_out
-from servetune.tuning.original.samples import Call, Samples
+from servetune.tuning.original.recording import Recording
+from servetune.tuning.original.samples import Call
 from servetune.tuning.shapes.resize import padded
 
 _PROOFS = 12
@@ -27,13 +28,13 @@ _TOLERANCE = 0.01  # standard deviations: rounding, and no more
 _WORTH_CUTTING = 0.1
 
 
-def _sequence_axis(samples: Samples, export: Export) -> str | None:
+def _sequence_axis(samples: Recording, export: Export) -> str | None:
     mask = samples.outputs.mask
     axis = None if mask is None else list(export.envelope.layout.inputs.values())[mask][1]
     return axis if isinstance(axis, str) and axis != BATCH else None
 
 
-def _witnesses(samples: Samples, envelope: Envelope) -> list[Call]:
+def _witnesses(samples: Recording, envelope: Envelope) -> list[Call]:
     calls: list[Call] = []
     rows = 0
     for call in samples.calls:
@@ -44,7 +45,7 @@ def _witnesses(samples: Samples, envelope: Envelope) -> list[Call]:
     return calls
 
 
-def _unchanged(samples: Samples, call: Call, found: Sequence[Tensor]) -> bool:
+def _unchanged(samples: Recording, call: Call, found: Sequence[Tensor]) -> bool:
     expected = samples.reference(call)
     if not expected:
         return True
@@ -54,14 +55,14 @@ def _unchanged(samples: Samples, call: Call, found: Sequence[Tensor]) -> bool:
     return worst <= _TOLERANCE * (10 if samples.is_rough else 1)
 
 
-def _cut_witnesses(samples: Samples, cutter: Cutter, envelope: Envelope) -> list[Call]:
+def _cut_witnesses(samples: Recording, cutter: Cutter, envelope: Envelope) -> list[Call]:
     """Only a call that loses something can show that this is harmless."""
     admitted = (call for call in samples.calls if envelope.admits(call.shapes))
     cut = (call for call in admitted if cutter.cut(call.inputs)[0] is not call.inputs)
     return list(itertools.islice(cut, _PROOFS))
 
 
-def within_proof(route: Route, samples: Samples) -> Route:
+def within_proof(route: Route, samples: Recording) -> Route:
     """With its cut, or its padding, held to inputs of the kind that proved it."""
     envelope, mask = route.envelope, samples.outputs.mask
     if route.cut:
@@ -78,7 +79,7 @@ def within_proof(route: Route, samples: Samples) -> Route:
     return route
 
 
-def find_cut(samples: Samples, export: Export, padding_unused: bool) -> Cut | None:
+def find_cut(samples: Recording, export: Export, padding_unused: bool) -> Cut | None:
     """A cut, if traffic has trailing padding and no answer depends on it."""
     axis, mask, envelope = _sequence_axis(samples, export), samples.outputs.mask, export.envelope
     if axis is None or mask is None or (envelope.conditions and not _any_length(export, axis)):
@@ -116,7 +117,7 @@ def _any_length(export: Export, axis: str) -> bool:
     )
 
 
-def find_padding(samples: Samples, export: Export) -> Padding:
+def find_padding(samples: Recording, export: Export) -> Padding:
     """The axes that can be padded, with no buckets yet. With none, shapes must match exactly."""
     envelope, mask = export.envelope, samples.outputs.mask
     layout, witnesses = envelope.layout, _witnesses(samples, envelope)

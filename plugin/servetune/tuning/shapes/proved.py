@@ -11,24 +11,25 @@ import onnx
 from torch import Tensor
 
 from servetune.accuracy.compare import distances
-from servetune.backends import ONNXRUNTIME
+from servetune.backends.guarded import Guarded
 from servetune.backends.onnx import exported
+from servetune.backends.onnx.session import Session
 from servetune.backends.runner import Runner
-from servetune.backends.wrapping import open_runner
 from servetune.errors import Damaged, Untunable, one_line
 from servetune.model.answers import rows_first
 from servetune.model.memory import TooLittleMemory, is_out_of_memory
 from servetune.model.structure import to_numpy
 from servetune.store.records import Export
-from servetune.store.target import TargetStore
+from servetune.store.target import TargetStore, describe_artifact
 from servetune.traffic.envelope import Envelope
 from servetune.traffic.fitting import clip, wide_box
 from servetune.traffic.layout import BATCH, Box, Dims, Layout, Shapes, Sizes, find_layout
 from servetune.tuning.original.export import NAME_A_SMALLER_PART, Exported, Specialized, export
-from servetune.tuning.original.samples import Samples
+from servetune.tuning.original.recording import Recording
 from servetune.tuning.shapes.resize import resized
 
 GRAPH_FILE = "model.onnx"
+PROGRAM_FILE = "model.pt2"
 
 _FLOAT_TOLERANCE = 0.05  # standard deviations; TF32 and autocast in the original stay well below
 _BISECTIONS = 10
@@ -38,12 +39,19 @@ _SHORT = "memory ran out in a trial of the usual shapes."
 log = logging.getLogger("servetune")
 
 
-class ShapeRange:
+class ProvedShapes:
     """The export of one signature, made or reused, and the widest box that it is right for."""
 
     def __init__(
-        self, samples: Samples, store: TargetStore, earlier: Export | None, work: Path, threads: int
+        self,
+        samples: Recording,
+        file: Path,
+        threads: int,
+        store: TargetStore | None = None,
+        earlier: Export | None = None,
     ) -> None:
+        """The name of `file` says which form to make. A graph is kept in the `store`."""
+        self.file, self._is_graph = file, file.name == GRAPH_FILE
         self._samples, self._threads = samples, threads
         self._runner: Runner | None = None
         self._guards: tuple[tuple[float, float], ...] = ()
@@ -57,12 +65,12 @@ class ShapeRange:
             also=[] if mask is None else [(mask, 1)],
         )
         self._mix = mix
-        folder = work / "export"
-        if earlier and earlier.exact and earlier.asked == asked and self._reuse(earlier, store):
+        same = earlier and earlier.exact and earlier.asked == asked
+        if store and earlier and same and self._reuse(earlier, store):
             artifact = earlier.artifact
         else:
-            self._export(asked, folder)
-            artifact = store.put_artifact(folder)
+            self._export(asked, file)
+            artifact = (store.put_artifact if store else describe_artifact)(file.parent)
         self._guards = self._limits()
         self._wide = self._widen()
         self.export = Export(
@@ -82,7 +90,7 @@ class ShapeRange:
         if inside < 0.5 * sum(self._mix.values()):
             return False  # the traffic has crossed over to another branch
         try:
-            self.graph = store.fetch(earlier.artifact) / GRAPH_FILE
+            self.file = store.fetch(earlier.artifact) / GRAPH_FILE
         except Damaged:
             return False
         return self._start()
@@ -96,9 +104,9 @@ class ShapeRange:
         conditions = self._exported.conditions
         return Envelope(layout=self.layout, boxes=(box,), conditions=conditions).admits(shapes)
 
-    def _export(self, layout: Layout, folder: Path) -> None:
+    def _export(self, layout: Layout, file: Path) -> None:
         """Axes that the module will not let vary are fixed at their usual size, one try each."""
-        self.graph = folder / GRAPH_FILE
+        self.file, folder = file, file.parent
         while True:
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
@@ -110,8 +118,9 @@ class ShapeRange:
             try:
                 if self._needed_answer(example) is None:
                     raise Specialized(ones)
-                self._exported = export(self._samples.original, layout, example, self.graph)
-                exported.prepare(self.graph, _value_infos(layout, example))
+                self._exported = export(self._samples.original, layout, example, file)
+                if self._is_graph:
+                    exported.prepare(file, _value_infos(layout, example))
                 if self._start():
                     return
                 raise Specialized(ones)
@@ -137,7 +146,9 @@ class ShapeRange:
             return False
         self._typical = self._usual(self._points)
         try:
-            self._runner = open_runner(ONNXRUNTIME, self.graph, threads=self._threads)
+            self._runner = (
+                Guarded(Session(self.file, self._threads), None) if self._is_graph else None
+            )
         except Exception as error:
             _raise_if_short(error, True)
             if self._samples.original.device.type == "cpu":
@@ -228,8 +239,8 @@ class ShapeRange:
 
     def _limits(self) -> tuple[tuple[float, float], ...]:
         """Indices may be anywhere in their table, and floats a little outside what was seen."""
-        samples, tables = self._samples, exported.table_sizes(self.graph)
-        limits, masks = [], samples.additive_masks
+        samples, tables = self._samples, exported.table_sizes(self.file) if self._is_graph else {}
+        limits, masks = [], samples.screen.masks
         for index, (low, high) in enumerate(samples.value_ranges()):
             name = samples.signature.names[index]
             if index == samples.outputs.mask:

@@ -1,0 +1,1 @@
+"""The pipeline for a served module: from its recording, and for its workers."""

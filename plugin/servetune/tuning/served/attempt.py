@@ -1,0 +1,129 @@
+"""One signature's part of a build, from its recording to what the ledger says of it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from servetune import backends
+from servetune.errors import Damaged, Untunable
+from servetune.model.memory import names_lack_of_memory
+from servetune.policy import MOST_FAILURES, NEW_RULES
+from servetune.store.manifests import Route
+from servetune.store.records import Attempt
+from servetune.traffic.counts import class_shares
+from servetune.traffic.drift import OUTSIDE_PROFILES, OUTSIDE_RANGE, Window
+from servetune.tuning.job.journal import Journal
+from servetune.tuning.judging.gate import Exam
+from servetune.tuning.original.recording import Recording
+from servetune.tuning.pipeline import Pipeline
+from servetune.tuning.served.maker import ServedMaker
+from servetune.tuning.served.publishing import Publishing
+from servetune.tuning.served.source import ModuleSource
+
+
+def tune(samples: Recording, journal: Journal, work: Path) -> Attempt:
+    job, settings, earlier = (
+        journal.job,
+        journal.job.settings,
+        journal.earlier[samples.signature.id],
+    )
+    selection = Publishing(samples, journal)
+
+    def scarce() -> int | None:
+        rows = samples.recorded_rows
+        return rows if rows < settings.min_samples or selection.is_outdated else None
+
+    if job.order.trigger == NEW_RULES and selection.holder and not earlier.pending:
+        selection.close()  # What serves has not failed the new rules, so there is nothing to build.
+        if selection.is_outdated:
+            reason = "It will be gated again when there are twice as many rows."
+            return earlier.but(outcome="kept", reason=reason, scarce=scarce())
+        return earlier.but(outcome="kept", reason="It has passed this release's gate.", scarce=None)
+
+    source = ModuleSource(samples, journal, work)
+    makers = _makers(source, samples, journal, selection)
+    Pipeline(source, makers, selection, settings).run()
+    selection.dismiss_incumbent()
+    outcome, reason = selection.result()
+    lasting = outcome == "published" and job.order.trigger != "engine withdrawn"
+    setbacks = 0 if lasting else earlier.setbacks + 1
+    passing = any(names_lack_of_memory(report.reason) for report in selection.reports)
+    pending = selection.still_pending()
+    # An undecided candidate counts like what serves now: it may do so with no other build.
+    routes = [each.route for each in (*pending, selection.holder) if each]
+    selection.close()
+    return Attempt(
+        time=time.time(),
+        outcome=outcome,
+        reason=reason,
+        final=outcome == "failed" and setbacks >= MOST_FAILURES and not passing,
+        setbacks=setbacks,
+        traffic=_traffic(samples, routes),
+        export=source.export,
+        pending=pending,
+        judged=selection.first_pending,
+        scarce=scarce(),
+    )
+
+
+def _makers(
+    source: ModuleSource, samples: Recording, journal: Journal, selection: Publishing
+) -> list[ServedMaker]:
+    """An export that fails rules out only the backends that need it."""
+    makers, refused = [], {}
+    for backend in backends.usable(source.device.type, journal.job.settings.backends):
+        try:
+            makers.append(ServedMaker(backend, source, samples, journal))
+        except Untunable as error:
+            if error.refusal.kind != "export":
+                raise
+            refused[backend.name] = error
+    if not makers:
+        raise next(iter(refused.values()))
+    for name, why in refused.items():
+        selection.report(name, "", "skipped", str(why))
+    return makers
+
+
+def judge_again(samples: Recording, journal: Journal) -> Attempt:
+    """Give the undecided candidates the rows recorded since. Nothing is built."""
+    earlier, started = journal.earlier[samples.signature.id], time.time()
+    selection = Publishing(samples, journal)
+    for pending in earlier.pending:
+        try:
+            folder = journal.store.fetch(pending.route.artifact)
+        except Damaged as error:
+            selection.report(pending.route.label, pending.route.precision, "failed", str(error))
+            continue
+        exam = Exam(pending.evidence, set(pending.judged), saturation=pending.route.saturation)
+        selection.enter(pending.route, folder, None, exam)
+        kept = selection.pending[-1:]
+        if kept and kept[0].route.id == pending.route.id and exam.judged == set(pending.judged):
+            # Its guards turn the fresh rows away, and each try costs a load of the model.
+            again = kept[0].but(stalls=pending.stalls + 1)
+            selection.pending[-1:] = [again] if again.stalls < MOST_FAILURES else []
+    outcome, reason = selection.result()
+    selection.close()
+    return earlier.but(
+        outcome=outcome, reason=reason, pending=selection.still_pending(), judged=started
+    )
+
+
+def _traffic(samples: Recording, routes: Sequence[Route]) -> Window:
+    """The traffic that this build saw, and how much of it these routes turn away."""
+    mix = samples.mix()
+
+    def outside(route: Route) -> float:
+        only = route.padding if backends.get(route.backend).refuses_ranges() else None
+        taken = (s for s in mix if route.envelope.admits(s) and (not only or only.bucket(s)))
+        return max(0.0, 1 - sum(mix[shapes] for shapes in taken) / sum(mix.values()))
+
+    unusual = max((samples.share_outside(route.envelope.limits) for route in routes), default=0.0)
+    misses = {
+        OUTSIDE_PROFILES: max(map(outside, routes), default=0.0),
+        OUTSIDE_RANGE: min(1.0, samples.absurd_share + unusual),
+    }
+    calls = samples.counted_calls()
+    return Window(calls=calls, mix=class_shares(mix), misses=misses, start=time.time())

@@ -1,0 +1,146 @@
+"""One backend's candidates for a worker: with guards, profiles, a cut or fixed shapes."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from servetune.backends.interface import Backend, Recipe
+from servetune.backends.runner import Declined
+from servetune.errors import ServeTuneError
+from servetune.model.structure import to_numpy
+from servetune.store.manifests import Artifact, Route
+from servetune.store.target import describe_artifact
+from servetune.traffic.fitting import fit_boxes
+from servetune.traffic.layout import Box, Sizes
+from servetune.traffic.padding import Padding
+from servetune.tuning.job.journal import Journal
+from servetune.tuning.judging.incumbent import load
+from servetune.tuning.original.recording import Recording
+from servetune.tuning.pipeline import Maker
+from servetune.tuning.served.source import ModuleSource
+from servetune.tuning.shapes.buckets import MOST_PLANS, Buckets
+from servetune.tuning.shapes.padding_proofs import find_padding, within_proof
+from servetune.tuning.shapes.proved import ProvedShapes
+from servetune.tuning.trial import Trial, run_trial
+
+_TIMINGS = "timing.cache"
+
+log = logging.getLogger("servetune")
+
+
+class ServedMaker(Maker):
+    """Making one exports the module, as far as the backend needs. Raises Untunable."""
+
+    proved: ProvedShapes
+
+    def __init__(
+        self, backend: Backend, source: ModuleSource, samples: Recording, journal: Journal
+    ) -> None:
+        self.backend, self._source, self._samples, self._journal = backend, source, samples, journal
+        settings = self._settings = journal.job.settings
+        self.proved = proved = source.proved(backend.needs)
+        journal.stage("fitting profiles")
+        self._cut = source.cut if backend.needs == "graph" else None
+        self._points = self._sizes_seen()
+        self._fixed_only = backend.refuses_ranges()
+        most = 1 if self._fixed_only else settings.max_profiles
+        boxes = fit_boxes(self._points, proved.export.envelope.boxes[-1], most)
+        self._envelope = proved.export.envelope.but(boxes=tuple(map(self._valid, boxes)))
+        self._buckets = self._plan_buckets() if backend.needs_profiles else None
+
+    def _sizes_seen(self) -> dict[Sizes, float]:
+        """By the engine: with a cut, only the samples can tell."""
+        mix, admits = self._samples.mix(), self.proved.export.envelope.admits
+        if self._cut:
+            shortened = (self._source.shortened(call.inputs) for call in self._samples.calls)
+            mix = dict(Counter(tuple(tuple(t.shape) for t in inputs) for inputs in shortened))
+        return self.proved.layout.points({s: share for s, share in mix.items() if admits(s)})
+
+    def _valid(self, box: Box) -> Box:
+        """A build tries each corner of a profile, so each must meet the export's conditions."""
+        inside = [
+            p
+            for p in self._points
+            if all(a <= s <= b for a, s, b in zip(box.min, p, box.max, strict=True))
+        ]
+        opt = box.opt
+        if inside and not self.proved.export.envelope.meets_conditions(opt):
+            opt = max(inside, key=self._points.__getitem__)
+        return Box(self.proved.nearest(box.min, opt), opt, self.proved.nearest(box.max, opt))
+
+    def _plan_buckets(self) -> Buckets:
+        """Also choose the first fixed shapes where there must be some, or find that none pay."""
+        export, settings = self.proved.export, self._settings
+        padding = find_padding(self._samples, export)
+        buckets = Buckets(padding, self._points, self._envelope, self._samples, self.proved)
+        if why := self._fixed_only:
+            share = buckets.best_share()
+            if (1 - share) * settings.min_speedup > 1:
+                self.obstacle = (
+                    f"{why.what}, and the best {MOST_PLANS} hold {share:.0%} of the calls; "
+                    f"{why.remedy}, or bring inputs to a few sizes"
+                )
+            else:  # At the most, a plan holds all the weights, at half their size.
+                self.padding = buckets.first(2 * settings.engine_memory // export.artifact.size)
+        return buckets
+
+    def make(self, recipe: Recipe, label: str, padding: Padding | None) -> tuple[Route, Path]:
+        samples, store, envelope = self._samples, self._journal.store, self._envelope
+        if padding:
+            exact = [Box(sizes, sizes, sizes) for sizes in padding.buckets]
+            envelope = envelope.but(boxes=(*exact, envelope.boxes[-1]))
+        profiles = envelope.profiles[: -1 if padding and self._fixed_only else None]
+        route = Route(
+            signature=samples.signature,
+            label=label,
+            backend=self.backend.name,
+            release=self.backend.release(),
+            precision=recipe.precision,
+            artifact=Artifact(id="", files={}, size=0),
+            envelope=envelope,
+            outputs=samples.outputs,
+            padding=padding,
+            row_by_row=recipe.shares_scales and samples.runs_row_by_row,
+        )
+        folder = Path(tempfile.mkdtemp(dir=self._source.work))
+        blobs, timings = store.documents.writable(), self._source.work / _TIMINGS
+        if not timings.exists() and (stored := blobs.get(f"{store.prefix}/{_TIMINGS}")):
+            timings.write_bytes(stored)
+        order = self._source.order(
+            self.backend,
+            recipe,
+            folder / self.backend.engine_file,
+            profiles=tuple(profile.to_dict() for profile in profiles),
+            one_scale=route.row_by_row,
+            memory=self._settings.engine_memory,
+            timings=timings,
+        )
+        dtypes = tuple(to_numpy(tensor).dtype.name for tensor in samples.calls[0].inputs)
+        trial = Trial(backend=route.backend, order=order, parent=os.getpid())
+        run_trial(trial.but(route=route, dtypes=dtypes))
+        if timings.exists():
+            blobs.upload(f"{store.prefix}/{_TIMINGS}", timings)
+        if self._cut:
+            route = route.but(label=f"{label}+cut", cut=self._cut)
+        return within_proof(route.but(artifact=describe_artifact(folder)), samples), folder
+
+    def better_shapes(self, route: Route, folder: Path) -> Padding | None:
+        """By the time and the memory that the candidate takes."""
+        if self._buckets is None:
+            return None
+        memory = self._settings.engine_memory
+        shared = self.backend.shared_bytes(folder / self.backend.engine_file)
+        plans = len(route.padding.buckets if route.padding else route.envelope.boxes)
+        each = (route.artifact.size - shared) // plans
+        self._journal.stage("choosing fixed shapes")
+        try:
+            with contextlib.closing(load(route, folder, self._samples, self._journal)) as loaded:
+                return self._buckets.by_cost(loaded, max(memory - shared, memory // 2), each)
+        except (Declined, RuntimeError, ServeTuneError):
+            log.exception("No fixed shapes could be chosen.")
+            return None

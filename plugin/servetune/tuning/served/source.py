@@ -1,0 +1,123 @@
+"""A served module as a source. Its export and its ranges are kept for the next build."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from servetune.backends.interface import Recipe
+from servetune.backends.onnx.graph import Feed
+from servetune.data import Data, digest
+from servetune.errors import ServeTuneError, Untunable
+from servetune.model.cutter import Cutter
+from servetune.model.structure import to_numpy
+from servetune.store.manifests import Cut
+from servetune.store.records import Export
+from servetune.traffic.layout import BATCH
+from servetune.tuning.calibration import holdout
+from servetune.tuning.calibration.scales import collect_ranges
+from servetune.tuning.job.journal import Journal
+from servetune.tuning.original.recording import Recording
+from servetune.tuning.shapes.padding_proofs import find_cut
+from servetune.tuning.shapes.proved import GRAPH_FILE, PROGRAM_FILE, ProvedShapes
+from servetune.tuning.source import ModelSource, Ranges
+
+_CALIBRATION_ROWS = 256
+
+
+class Scales(Data):
+    """Calibrated ranges, reused while graph, rows and method stay the same."""
+
+    key: str
+    ranges: Ranges
+
+
+class ModuleSource(ModelSource):
+    def __init__(self, samples: Recording, journal: Journal, work: Path) -> None:
+        super().__init__(samples.original.device, work, journal.job.build_threads)
+        self._samples, self._journal, self._settings = samples, journal, journal.job.settings
+        self._forms: dict[str, ProvedShapes | Untunable] = {}
+        self._scales: dict[str, Scales] = {}
+        self.export: Export | None = None
+        """Of the graph, once there is one."""
+
+    @property
+    def module(self) -> torch.nn.Module:
+        return self._samples.original.module
+
+    @property
+    def program(self) -> Path:
+        return self.proved("program").file
+
+    @property
+    def graph(self) -> Path:
+        return self.proved("graph").file
+
+    def proved(self, form: str) -> ProvedShapes:
+        """The `graph` or the `program`, with the shapes for which it is right."""
+        if form not in self._forms:
+            try:
+                self._forms[form] = self._export(form)
+            except Untunable as error:
+                self._forms[form] = error
+        if isinstance(found := self._forms[form], Untunable):
+            raise found
+        return found
+
+    def _export(self, form: str) -> ProvedShapes:
+        samples, journal = self._samples, self._journal
+        journal.stage(f"exporting {samples.signature}")
+        if form == "program":  # It holds a pickle, so it never enters the store.
+            return ProvedShapes(samples, self.work / form / PROGRAM_FILE, self.threads)
+        earlier = journal.earlier[samples.signature.id].export
+        file = self.work / form / GRAPH_FILE
+        proved = ProvedShapes(samples, file, self.threads, journal.store, earlier)
+        self.export = proved.export
+        journal.amend(samples.signature.id, lambda attempt: attempt.but(export=proved.export))
+        return proved
+
+    @functools.cached_property
+    def cut(self) -> Cut | None:
+        """For the graph. On a GPU, finding the length would cost a second synchronization."""
+        if self.device.type != "cpu":
+            return None
+        return find_cut(self._samples, self.proved("graph").export, self._settings.padding_unused)
+
+    def shortened(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return Cutter(self.cut, self.proved("graph").layout).cut(inputs)[0] if self.cut else inputs
+
+    @functools.cached_property
+    def feeds(self) -> list[Feed]:
+        envelope, feeds = self.proved("graph").export.envelope, []
+        for call, rows in holdout.calibration_rows(self._samples, _CALIBRATION_ROWS):
+            inputs = self.shortened(holdout.take(call, rows, BATCH not in envelope.layout.axes))
+            if envelope.admits(tuple(tensor.shape for tensor in inputs)):
+                arrays = (to_numpy(tensor.contiguous()) for tensor in inputs)
+                feeds.append(dict(zip(envelope.layout.inputs, arrays, strict=True)))
+        return feeds
+
+    def ranges(self, recipe: Recipe) -> Ranges:
+        """By default INT8 clips rare values. FP8 and level channels have room for them."""
+        method: str = self._settings.calibration
+        if method == "auto" or recipe.precision == "fp16":
+            method = "percentile" if recipe.precision == "int8" and not recipe.levelled else "max"
+        kind = f"{method}-{recipe.levelled}" if recipe.levelled else method
+        if kind not in self._scales:
+            if not self.feeds:
+                raise ServeTuneError("no recorded row is set aside for calibration yet")
+            data = [zlib.crc32(array.data) for feed in self.feeds for array in feed.values()]
+            key = digest(self.proved("graph").export.artifact.id, self.tidy_graph.name, data)
+            store = self._journal.store
+            name = f"{store.prefix}/scales/{self._samples.signature.id}-{kind}.json"
+            scales = store.documents.read(name, Scales)
+            if scales is None or scales.key != key:
+                graph = self.float_graph(recipe)
+                ranges = collect_ranges(graph, self.feeds, method, threads=self.threads)
+                store.documents.write(name, scales := Scales(key=key, ranges=ranges))
+            self._scales[kind] = scales
+        return self._scales[kind].ranges
