@@ -1,4 +1,3 @@
-import importlib
 import os
 import sys
 
@@ -6,6 +5,9 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from servetune import backends
+from servetune.backends.finding import Finding
+from servetune.backends.tensorrt import doctor as tensorrt
 from servetune.control.cli import app
 from servetune.control.doctor import checks, runtimes
 from servetune.store.store import Store
@@ -55,7 +57,7 @@ def test_a_gpu_that_torch_cannot_use_is_pointed_out(tmp_path, monkeypatch):
     program(tmp_path / "nvidia-smi", "echo 'GPU 0: A card (UUID: 1)'")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    gpu = list(runtimes.check_torch())[-1]
+    gpu = list(runtimes.check())[-1]
     assert (gpu.level, gpu.found.split(" is there")[0]) == ("warning", "GPU 0: A card")
     assert "CUDA" in gpu.remedy
 
@@ -64,13 +66,31 @@ def test_a_gpu_without_tensorrt_says_what_to_install(monkeypatch):
     from servetune.backends.tensorrt.library import load_library
 
     load_library.cache_clear()
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", "12.8")
     for name in ("tensorrt", "tensorrt_rtx"):
         monkeypatch.setitem(sys.modules, name, None)
-    finding = list(runtimes.check_torch())[-1]
+    finding = list(tensorrt.check())[-1]
     assert (finding.subject, finding.level) == ("TensorRT", "fault")
     assert ".[tensorrt-cu12]" in finding.remedy
+
+
+@pytest.mark.parametrize(
+    ("gpu", "checked"),
+    [
+        (Finding("GPU", "ok", "A card"), ["ONNX Runtime", "TensorRT"]),
+        (Finding("GPU", "warning", "A card is there, but unusable"), ["ONNX Runtime"]),
+        (runtimes.NO_GPU, ["ONNX Runtime"]),
+    ],
+)
+def test_a_backend_is_checked_if_it_has_checks_and_a_device(monkeypatch, gpu, checked):
+    def in_child(module):
+        yield gpu if module is runtimes else Finding(module.SUBJECT, "fault", "", module.REMEDY)
+
+    # The folder `onnx` stands for a backend with no checks.
+    devices = {"onnxruntime": "cpu", "onnx": "cpu", "tensorrt": "cuda"}
+    monkeypatch.setattr(backends, "DEVICES", devices)
+    monkeypatch.setattr(checks, "check_in_child", in_child)
+    assert [finding.subject for finding in checks.check_runtimes()] == ["GPU", *checked]
 
 
 def test_a_newer_store_is_a_fault_and_an_open_one_a_warning(tmp_path):
@@ -93,14 +113,12 @@ def install(folder, name, version, *requires):
 @pytest.fixture
 def gpu_warnings(tmp_path, monkeypatch):
     """The warnings on a GPU host, by subject, where only what is in `tmp_path` is installed."""
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(runtimes, "_tensorrt", lambda: runtimes.Finding("TensorRT", "ok", ""))
-    importlib.import_module("onnxscript")
+    monkeypatch.setattr(tensorrt, "check_library", lambda: Finding("TensorRT", "ok", ""))
 
     def run():
         with monkeypatch.context() as patch:
             patch.setattr(sys, "path", [str(tmp_path)])
-            return {f.subject: f for f in runtimes.check_torch() if f.level == "warning"}
+            return {f.subject: f for f in tensorrt.check() if f.level == "warning"}
 
     return run
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import importlib.util
 import json
 import re
 import shutil
@@ -12,8 +13,11 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 
-from servetune.control.doctor.finding import Finding
+from servetune import backends
+from servetune.backends.finding import Finding
+from servetune.control.doctor import runtimes
 from servetune.errors import ServeTuneError, Unreachable
 from servetune.hosts.torchserve.endpoint_jar import frontend_jar
 from servetune.hosts.torchserve.java import find_java, java_remedy
@@ -27,8 +31,7 @@ _TIMEOUT = 300
 def run_checks() -> Iterator[Finding]:
     yield from check_java()
     yield check_torchserve()
-    yield from check_runtime("torch", "PyTorch", "torch onnxscript")
-    yield from check_runtime("onnxruntime", "ONNX Runtime", "onnxruntime onnx")
+    yield from check_runtimes()
     try:
         store = Store()
     except ServeTuneError as error:
@@ -71,24 +74,30 @@ def check_torchserve() -> Finding:
     return Finding("TorchServe", "ok", f"release {version}")
 
 
-def check_runtime(name: str, subject: str, packages: str) -> Iterator[Finding]:
-    command = [sys.executable, "-P", "-m", "servetune.control.doctor.runtimes", name]
-    remedy = f"Install these packages again, or mend the one that is named: {packages}."
+def check_runtimes() -> Iterator[Finding]:
+    """PyTorch, and then each backend that has a `doctor.py` and a device to run on."""
+    yield from (found := list(check_in_child(runtimes)))
+    has_gpu = any((f.subject, f.level) == ("GPU", "ok") and f != runtimes.NO_GPU for f in found)
+    for name, device in backends.DEVICES.items():
+        doctor = f"{backends.__name__}.{name}.doctor"
+        if (device == "cpu" or has_gpu) and importlib.util.find_spec(doctor):
+            yield from check_in_child(importlib.import_module(doctor))
+
+
+def check_in_child(module: ModuleType) -> Iterator[Finding]:
+    command = [sys.executable, "-P", "-m", runtimes.__name__, module.__name__]
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT
         )
     except subprocess.TimeoutExpired:
-        yield Finding(subject, "fault", f"its check took over {_TIMEOUT} s", remedy)
+        yield Finding(module.SUBJECT, "fault", f"its check took over {_TIMEOUT} s", module.REMEDY)
         return
     lines = [line for line in done.stdout.splitlines() if line.startswith('{"subject"')]
-    findings = [Finding(**json.loads(line)) for line in lines]
-    yield from findings
+    yield from (Finding(**json.loads(line)) for line in lines)
     if done.returncode:
         said = done.stderr.strip().splitlines()[-1:] or [f"its check ended with {done.returncode}"]
-        if any(finding.subject == "GPU" for finding in findings):  # Only TensorRT comes after it.
-            subject, remedy = "TensorRT", "Install a release of it that suits the GPU's driver."
-        yield Finding(subject, "fault", said[0][:300], remedy)
+        yield Finding(module.SUBJECT, "fault", said[0][:300], module.REMEDY)
 
 
 def check_bucket(store: Store) -> Finding:
