@@ -133,11 +133,9 @@ def tensorrt_peers(
 
 def bare_replay(runner) -> Callable[[], None]:
     """Nothing but the engine's kernels: no copies in or out, and no reset of the buffers."""
-    from servetune.backends.tensorrt.engine import enqueue
-
-    (captured,) = runner._graphs.values()
+    (graph,) = runner.graphs.values()
     bare, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     with torch.cuda.graph(bare, stream=stream, capture_error_mode="thread_local"):
-        enqueue(captured._context, stream)
+        graph.binding.enqueue(stream)
     bare.owner = runner
     return bare.replay

@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from gpu.served import loaded, serving, turned_away
+from servetune.model.route import ODD_MASK
+from servetune.traffic.drift import CLOSE_CALL, SATURATED
 from support.rig import only
 
 pytestmark = pytest.mark.gpu
@@ -15,23 +18,25 @@ def test_a_call_that_saturates_goes_to_the_original(rig, monkeypatch, precision)
     only(monkeypatch, precision)
     worker = rig("Faint", precisions=[precision], gate={"min_neighbours": 0.5}, **GPU)
     worker.tune(400)
-    assert [worker.check(tolerance=0.3) for _ in range(50)].count("original") <= 5
+    answered = [worker.check(tolerance=0.3) for _ in range(50)]
+    assert answered.count(serving(worker, precision)) >= 45
+    assert loaded(worker).route.label.partition("+")[0] == precision
     (x,), _ = worker.make_call()
     x[0, 0] = 0
-    assert worker.check(((x,), {})) == "original"
+    assert turned_away(worker, ((x,), {})) == SATURATED
     worker.step()
-    assert worker.status()["fallbacks"]["a quantized activation saturated"] >= 1
+    assert worker.status()["fallbacks"][SATURATED] >= 1
 
 
 def test_close_calls_go_to_the_original(rig):
     worker = rig("Smooth", precisions=["fp16"], close_calls=0.03, **GPU)
     worker.tune(600)
-    assert worker.check(tolerance=0.1) != "original"
+    assert worker.check(tolerance=0.1) == serving(worker, "fp16")
     (x,), _ = worker.make_call()
     with torch.inference_mode():
         slope = (16 * worker.plain.classifier.weight @ worker.plain.body.weight)[0]
         x = x - worker.plain(x)["logits"][0, 0] * slope / slope.square().sum()
-    assert worker.check(((x,), {})) == "original"
+    assert turned_away(worker, ((x,), {})) == CLOSE_CALL
     worker.step()
     assert worker.status()["close_calls"] >= 1
 
@@ -40,5 +45,5 @@ def test_only_masks_like_the_proofs_are_padded(rig):
     worker = rig("Text", **GPU)
     worker.tune()
     (ids, mask), _ = worker.make_call(length=9, pad_to=13)
-    assert worker.check(((ids, mask), {})) != "original"
-    assert worker.check(((ids.flip(1), mask.flip(1)), {})) == "original"
+    assert worker.check(((ids, mask), {})) == serving(worker)
+    assert turned_away(worker, ((ids.flip(1), mask.flip(1)), {})) == ODD_MASK

@@ -8,11 +8,12 @@ import psutil
 import pytest
 import torch
 
-from servetune.backends.tensorrt import runner as tensorrt_runner
+from gpu.served import loaded, serving, turned_away
+from servetune.backends.runner import Declined
 from servetune.backends.tensorrt.library import is_rtx
 from servetune.control import operations
-from servetune.traffic.drift import NOT_FINITE
-from support.rig import Rig, candidates
+from servetune.traffic.drift import NOT_FINITE, OUTSIDE_PROFILES, OUTSIDE_RANGE
+from support.rig import Rig, candidates, only
 
 pytestmark = pytest.mark.gpu
 HALF = 0.03
@@ -35,31 +36,33 @@ def bert(tmp_path_factory, request):
     assert {report["verdict"] for report in candidates(worker.status()).values()} == {"pass"}
     if ranges:
         worker.order(operations.pin, engines["fp16"])
+    route = loaded(worker).route
+    assert route.label in (["fp16"] if ranges else ["fp16", "fp16+pad"])
+    assert bool(route.padding) == (not ranges and (is_rtx() or route.label == "fp16+pad"))
     yield worker
     worker.close()
 
 
 def test_every_shape_is_answered_rightly_padded_or_not(bert):
     for batch, length in [(1, 32), (1, 9), (1, 31), (1, 8), (1, 48), (5, 20), (8, 3), (1, 1)]:
-        assert bert.check(batch=batch, length=length, tolerance=HALF) != "original"
-    assert bert.check(batch=9) == "original"
+        assert bert.check(batch=batch, length=length, tolerance=HALF) == serving(bert, "fp16")
+    assert turned_away(bert, batch=9) == OUTSIDE_PROFILES
 
 
 def test_invariant_6_outputs_are_not_overwritten_by_the_next_call(bert):
     first = bert.call(**bert.make_call(length=12)[1]).logits
     kept = first.clone()
     bert.call(**bert.make_call(length=12)[1])
-    assert bert.answered_by != "original" and first.is_cuda and torch.equal(first, kept)
+    assert bert.answered_by == serving(bert, "fp16") and first.is_cuda and torch.equal(first, kept)
 
 
 @pytest.mark.parametrize("shape", [{"length": 12}, {"length": 40, "batch": 3}])
 def test_guards_turn_away_a_token_outside_its_table(bert, shape):
     _, kwargs = bert.make_call(**shape)
     kwargs["input_ids"][0, 2] = 100
-    loaded = bert.tuner.states[0].live.loaded
-    with pytest.raises(tensorrt_runner.Declined, match="outside the calibrated range"):
-        loaded([kwargs["attention_mask"], kwargs["input_ids"]])
-    assert bert.check(**shape, tolerance=HALF) != "original"
+    with pytest.raises(Declined, match=OUTSIDE_RANGE):
+        loaded(bert)([kwargs["attention_mask"], kwargs["input_ids"]])
+    assert bert.check(**shape, tolerance=HALF) == serving(bert, "fp16")
 
 
 def test_work_is_ordered_after_the_callers_stream_from_any_thread(bert):
@@ -87,9 +90,9 @@ def test_invariant_4_tensorrt_rtx_runs_only_shapes_that_it_has_compiled(rig):
         pytest.skip("tensorrt compiles nothing while it runs")
     worker = rig("LengthMatters", device="cuda", precisions=["fp16"])
     worker.tune(400, length=20)
-    assert "model.plan.weights" in worker.tuner.states[0].live.loaded.route.artifact.files
-    assert worker.check(length=20, tolerance=HALF) != "original"
-    assert worker.check(length=21) == "original"
+    assert "model.plan.weights" in loaded(worker).route.artifact.files
+    assert worker.check(length=20, tolerance=HALF) == serving(worker, "fp16")
+    assert turned_away(worker, length=21) == OUTSIDE_PROFILES
 
 
 def test_a_change_to_the_module_is_seen_while_the_engine_runs(bert):
@@ -100,21 +103,23 @@ def test_a_change_to_the_module_is_seen_while_the_engine_runs(bert):
         for module in (bert.model, bert.plain):
             hooks.enter_context(list(module.modules())[-1].register_forward_hook(negate))
         assert bert.check() == "original"
-    assert bert.check(tolerance=HALF) != "original"
+    assert bert.check(tolerance=HALF) == serving(bert, "fp16")
 
 
 def test_frequent_shapes_earn_graphs_up_to_the_bound(bert, monkeypatch):
-    runner = bert.tuner.states[0].live.loaded.runner
-    monkeypatch.setattr(tensorrt_runner, "MAX_GRAPHS", len(runner._graphs) + 2)
-    bound = len(runner._graphs) + (2 if runner._contexts else 0)
+    runner, padding = loaded(bert).runner, loaded(bert).route.padding
+    before = set(runner.graphs)
+    monkeypatch.setattr("servetune.backends.cuda.runner.MAX_GRAPHS", len(before) + 2)
     for length in (41, 42, 43, 44):
         for _ in range(10):
-            assert bert.check(batch=2, length=length, tolerance=HALF) != "original"
+            assert bert.check(batch=2, length=length, tolerance=HALF) == serving(bert, "fp16")
             bert.tuner.follow()
-    assert len(runner._graphs) == bound
+    earned = [graph for shapes, graph in runner.graphs.items() if shapes not in before]
+    has_bucket = padding and padding.bucket(((2, 44), (2, 44)))
+    assert [graph.captured is not None for graph in earned] == ([] if has_bucket else [True] * 2)
 
 
-def test_case_17_gpu_and_host_memory_stay_flat_over_swaps(rig, monkeypatch):
+def test_gpu_and_host_memory_stay_flat_over_swaps(rig, monkeypatch):
     """With one plan: TensorRT-RTX 1.4 never gives back 0.7 MB of each plan that it loads."""
     worker = rig("Classifier", device="cuda", precisions=["fp16"], engine_memory="1KiB")
     worker.tune(400)
@@ -126,7 +131,7 @@ def test_case_17_gpu_and_host_memory_stay_flat_over_swaps(rig, monkeypatch):
             worker.store.change(lambda current: current.but(reloads=current.reloads + 1))
             worker.tuner.follow()
         assert bool(worker.tuner.adopter.problem) == fails
-        assert worker.check(tolerance=HALF) != "original"
+        assert worker.check(tolerance=HALF) == serving(worker, "fp16")
 
     def memory():
         gc.collect()
@@ -148,25 +153,27 @@ def test_case_17_gpu_and_host_memory_stay_flat_over_swaps(rig, monkeypatch):
 def test_other_precisions_pass_and_serve(rig, precision):
     worker = rig("Classifier", device="cuda", precisions=[precision], gate={"min_agreement": 0.9})
     assert worker.tune(1500)["engine"]["precision"] == precision
-    assert worker.check(tolerance=0.5) != "original"
+    assert worker.check(tolerance=0.5) == serving(worker, precision)
 
 
-def test_case_7_a_permuted_image(rig):
+def test_a_permuted_image_is_answered_rightly_and_one_with_nan_is_turned_away(rig):
     worker = rig("Image", device="cuda", precisions=["fp16"])
     worker.tune(400)
     (pixels,), _ = worker.make_call()
     permuted = pixels.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
     for _ in range(10):  # with `tensorrt`, first enqueued and then from a graph
-        assert worker.check(((permuted,), {}), tolerance=HALF) != "original"
+        assert worker.check(((permuted,), {}), tolerance=HALF) == serving(worker, "fp16")
         worker.tuner.follow()
+    graphs = loaded(worker).runner.graphs.values()
+    assert graphs and all(graph.captured is not None for graph in graphs)
     pixels[0, 0, 0, 0] = float("nan")
-    assert worker.check(((pixels,), {})) == "original"
+    assert turned_away(worker, ((pixels,), {})) == OUTSIDE_RANGE
 
 
-def test_case_8_a_rare_input_that_overflows_fp16_goes_to_the_original(rig):
+def test_a_rare_input_that_overflows_fp16_goes_to_the_original(rig):
     worker = rig("Overflows", device="cuda", precisions=["fp16"])
     worker.tune(400)
-    assert worker.check(tolerance=HALF) != "original"
+    assert worker.check(tolerance=HALF) == serving(worker, "fp16")
     (x,), _ = worker.make_call()
     x[0, 1] = x[0, 0]
     assert worker.check(((x,), {})) == "original"
@@ -177,10 +184,9 @@ def test_case_8_a_rare_input_that_overflows_fp16_goes_to_the_original(rig):
 def test_a_branch_on_values_in_torchscript_is_kept(rig):
     worker = rig("Scripted", device="cuda", precisions=["fp32"])
     worker.tune(400)
+    engine = serving(worker, "fp32", captured=False)
     for value in (1.0, -1.0, 1.0):
-        assert (
-            worker.check(((torch.full((1, 16), value).cuda(),), {}), tolerance=HALF) != "original"
-        )
+        assert worker.check(((torch.full((1, 16), value).cuda(),), {}), tolerance=HALF) == engine
 
 
 def test_the_gate_refuses_a_wrong_engine(rig, monkeypatch):
@@ -192,19 +198,18 @@ def test_the_gate_refuses_a_wrong_engine(rig, monkeypatch):
         lambda *a, **k: {n: (low / 1e4, high / 1e4) for n, (low, high) in collect(*a, **k).items()},
     )
     worker = rig("Text", device="cuda", precisions=["fp8"], search_time=0)
-    first = candidates.recipes
-    monkeypatch.setattr(candidates, "recipes", lambda *args: first(*args)[:1])
+    only(monkeypatch, "fp8")
     worker.send(600)
     status = worker.build()
     assert candidates(status)["fp8"]["verdict"] == "refuse" and status["engine"] is None
 
 
-def test_case_21_everything_lives_on_the_workers_gpu(rig):
+def test_everything_lives_on_the_workers_gpu(rig):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs a second GPU")
     worker = rig("Classifier", device="cuda:1", precisions=["fp16"], process=True)
     before = torch.cuda.memory_allocated(0)
     worker.send(400)
     worker.until(lambda status: status["engine"])
-    assert worker.check(tolerance=HALF) != "original"
+    assert worker.check(tolerance=HALF) == serving(worker, "fp16")
     assert torch.cuda.memory_allocated(0) == before

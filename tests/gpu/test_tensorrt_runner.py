@@ -14,10 +14,12 @@ import torch
 from library import toys
 from servetune import BuildOptions, Profile
 from servetune.backends import TENSORRT
-from servetune.backends.cuda import graph
+from servetune.backends.runner import Declined
+from servetune.backends.tensorrt import plans
 from servetune.backends.tensorrt.build import build_plan
 from servetune.backends.tensorrt.library import is_rtx
 from servetune.backends.wrapping import open_runner
+from servetune.traffic.drift import OUTSIDE_PROFILES, OUTSIDE_RANGE
 from servetune.traffic.layout import Layout
 from servetune.traffic.padding import Padding
 
@@ -41,8 +43,8 @@ def build(folder, dtype=np.float32):
     return plan
 
 
-def answers_rightly(runner, dtype=torch.float32, tolerance=0.02):
-    x = torch.from_numpy(toys.rows(ROWS)).double()
+def answers_rightly(runner, dtype=torch.float32, tolerance=0.02, rows=ROWS):
+    x = torch.from_numpy(toys.rows(rows)).double()
     shapes = [(64, 128), (64, 128), (64,)]
     w1, w2, b2 = (torch.from_numpy(toys.weights(i, *s)).double() for i, s in enumerate(shapes))
     (found,) = runner.run([x.to("cuda", dtype)])
@@ -58,7 +60,18 @@ def plan(tmp_path_factory):
 def test_a_float64_input_is_converted_when_there_is_no_graph(tmp_path):
     runner = open_runner(TENSORRT, build(tmp_path, np.float64), limits=LIMITS)
     answers_rightly(runner, torch.float64)
-    assert not runner._graphs
+    assert not runner.graphs
+    runner.close()
+
+
+def test_smaller_calls_share_the_graph_of_their_bucket_and_a_declined_one_leaves_no_trace(plan):
+    runner = open_runner(TENSORRT, plan, limits=LIMITS, padding=ONE_BUCKET)
+    for rows, reason in [(5, OUTSIDE_RANGE), (ROWS + 1, OUTSIDE_PROFILES)]:
+        with pytest.raises(Declined, match=reason):
+            runner.run([torch.full((rows, 64), 11.0, device="cuda")])
+    for rows in (3, ROWS, 1):
+        answers_rightly(runner, rows=rows)
+    assert [graph.captured is not None for graph in runner.graphs.values()] == [True]
     runner.close()
 
 
@@ -74,7 +87,7 @@ def test_a_call_on_the_default_stream_is_ordered_but_tensorrt_gets_another_strea
     runner, given = open_runner(TENSORRT, plan), []
     ready = torch.from_numpy(toys.rows(ROWS)).cuda()
     (expected,) = runner.run([ready])
-    context = runner._contexts[0]
+    context = runner._engine._contexts[0]
 
     class Watched:
         def __getattr__(self, name):
@@ -84,7 +97,7 @@ def test_a_call_on_the_default_stream_is_ordered_but_tensorrt_gets_another_strea
             given.append(stream)
             return context.execute_async_v3(stream)
 
-    runner._contexts[0] = Watched()
+    runner._engine._contexts[0] = Watched()
     late = torch.zeros_like(ready)
     torch.cuda._sleep(20_000_000)
     late.copy_(ready)
@@ -103,7 +116,7 @@ def test_a_failed_capture_is_not_retried_and_leaves_torch_usable(plan, tmp_path)
 
 def fail_captures(plan):
     """The fault: the engine synchronizes, as a branch on values does, which no capture allows."""
-    enqueue, tries = graph.enqueue, []
+    enqueue, tries = plans.enqueue, []
 
     def synchronizing(context, stream):
         if torch.cuda.is_current_stream_capturing():
@@ -117,15 +130,15 @@ def fail_captures(plan):
             runner.maintain()
         assert torch.randn(4, device="cuda").isfinite().all()
 
-    graph.enqueue = synchronizing
+    plans.enqueue = synchronizing
     serve(open_runner(TENSORRT, plan, limits=LIMITS, padding=ONE_BUCKET))
     assert len(tries) == 1, "a fixed shape is tried once, and then served with no graph"
 
     in_builder = open_runner(TENSORRT, plan, limits=LIMITS)
     answers_rightly(in_builder)
-    in_builder.try_capture()
     in_builder.save_cache(plan.parent)
     assert len(tries) == 2, "the builder tries, though no shape is frequent"
+    assert plan.with_name("model.plan.nographs").exists()
     for padding in (None, ONE_BUCKET):
         serve(open_runner(TENSORRT, plan, limits=LIMITS, padding=padding))
     assert len(tries) == 2, "a worker does not try again"
@@ -135,11 +148,11 @@ def fail_captures(plan):
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= reserved - 2**28, "the allocator still gives memory back"
 
-    graph.enqueue = enqueue
+    plans.enqueue = enqueue
     plan.with_name("model.plan.nographs").unlink()
     sound = open_runner(TENSORRT, plan, limits=LIMITS, padding=ONE_BUCKET)
     serve(sound)
-    assert [one._graph is not None for one in sound._graphs.values()] == [True], "others capture"
+    assert [one.captured is not None for one in sound.graphs.values()] == [True], "others capture"
 
 
 if __name__ == "__main__":

@@ -17,11 +17,11 @@ from packaging.utils import canonicalize_name
 
 from library import toys
 from servetune import BuildOptions, CalibrationSet, Profile, ServeTuneError, build_engine
+from servetune.backends.cuda.runner import _bindable
 from servetune.backends.onnx.graph import TensorSpec
 from servetune.backends.tensorrt import build
 from servetune.backends.tensorrt.engine import plan_paths
 from servetune.backends.tensorrt.library import describe, is_rtx, load_library
-from servetune.backends.tensorrt.runner import _bindable
 from servetune.library.profiles import fitted_profiles
 from servetune.tuning import trial
 

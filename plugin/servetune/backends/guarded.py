@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from servetune.backends.runner import CLOSED, CpuEngine, Declined, Limits, Then
+from servetune.backends.padded import padded, seating
+from servetune.backends.runner import CLOSED, CpuEngine, Declined, Limits, Runner, Then
 from servetune.traffic.drift import NOT_FINITE, OUTSIDE_RANGE
 from servetune.traffic.layout import Shapes
+from servetune.traffic.padding import Padding
 
 _SMALL = 128  # up to this many values, Python's own min and max beat NumPy's
 
 
-class Guarded:
-    """See `Runner`."""
+class Guarded(Runner):
+    """A padded call has buffers of its own, so calls run side by side."""
 
-    def __init__(self, engine: CpuEngine, limits: Limits | None) -> None:
+    def __init__(self, engine: CpuEngine, limits: Limits | None, padding: Padding | None) -> None:
         self._engine: CpuEngine | None = engine
-        self._limits = limits
+        self._limits, self._padding, self._seat_of = limits, padding, seating(padding)
         self.input_names, self.output_names = engine.input_names, engine.output_names
 
     def run(
@@ -31,6 +32,9 @@ class Guarded:
         engine = self._engine
         if engine is None:
             raise Declined(CLOSED)
+        seat = None
+        if self._padding and (seat := self._seat_of(shapes or tuple(t.shape for t in inputs))):
+            inputs = padded(inputs, seat.bucket, self._padding.mask, self._limits)
         arrays = [tensor.numpy() for tensor in inputs]
         if self._limits is not None:
             for array, (low, high) in zip(arrays, self._limits, strict=True):
@@ -40,16 +44,9 @@ class Guarded:
         if self._limits is not None and not all(map(_finite, outputs)):
             raise Declined(NOT_FINITE)
         tensors = [torch.from_numpy(array) for array in outputs]
+        if seat:
+            tensors = [t.clone(memory_format=torch.contiguous_format) for t in seat.own(tensors)]
         return then(tensors) if then else tensors
-
-    def maintain(self) -> bool:
-        return False
-
-    def memory_for(self, shapes: Shapes) -> int:
-        return 0
-
-    def save_cache(self, folder: Path) -> None:
-        """There is nothing to save: the model is the engine."""
 
     def close(self) -> None:
         self._engine = None

@@ -29,4 +29,4 @@ class Backend(ABC):
 
     @abstractmethod
     def load(self, engine: Path, device: str, threads: int) -> Any:
-        """The bare engine, with no guards."""
+        """The bare engine, with no guards: a `CpuEngine` or a `CudaEngine`."""

@@ -47,17 +47,23 @@ class Runner(Protocol):
         before the checks: it may queue work on the outputs, but must neither read nor keep them.
 
         Raises Declined if an input is outside its limits or an output is not finite. A runner
-        opened with no limits checks neither.
+        opened with no limits checks neither. Both checks take in the padding, on every device.
         """
 
     def maintain(self) -> bool:
         """Do a piece of the slow work that earlier calls have asked for; True if there was any."""
+        return False
 
     def memory_for(self, shapes: Shapes) -> int:
         """The bytes that are held just for calls of these shapes."""
+        return 0
 
     def save_cache(self, folder: Path) -> None:
-        """Leave in the engine's folder whatever makes the next load faster."""
+        """Leave in the engine's folder whatever makes the next load faster. Run a call first.
+
+        On a GPU that includes whether the engine can be captured, which this finds out.
+        """
+        return None
 
     def close(self) -> None:
         """Free the engine, once the calls under way have ended. Later calls are declined."""

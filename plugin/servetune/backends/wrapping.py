@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from servetune import backends
+from servetune.backends.cuda.runner import CudaRunner
 from servetune.backends.guarded import Guarded
 from servetune.backends.runner import Limits, Runner
 from servetune.traffic.padding import Padding
@@ -26,7 +27,5 @@ def open_runner(
     device = torch.device(device or backends.DEVICES[backend])
     bare = backends.get(backend).load(engine, str(device), threads or torch.get_num_threads())
     if device.type == "cpu":
-        return Guarded(bare, limits)
-    from servetune.backends.tensorrt.runner import TensorRTRunner
-
-    return TensorRTRunner(bare, device, limits, padding, memory)
+        return Guarded(bare, limits, padding)
+    return CudaRunner(bare, engine, limits, padding, memory)

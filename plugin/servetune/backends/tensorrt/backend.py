@@ -16,7 +16,9 @@ class TensorRT(Backend):
         return library.describe()
 
     def load(self, engine: Path, device: str, threads: int) -> Any:
-        return engine
+        from servetune.backends.tensorrt.plans import Plans
+
+        return Plans(engine, device)
 
 
 BACKEND = TensorRT()
