@@ -94,7 +94,6 @@ def _make_for_cpu(trial: Trial, engine: Path) -> None:
 def _make_for_gpu(trial: Trial, engine: Path) -> None:
     import torch
 
-    from servetune.backends.tensorrt.runner import TensorRTRunner
     from servetune.model.route import LoadedRoute
 
     _build_plan(trial, engine)
@@ -102,8 +101,6 @@ def _make_for_gpu(trial: Trial, engine: Path) -> None:
         trial.route, trial.folder, torch.device(trial.device), trial.threads, trial.memory
     )
     loaded.warm()
-    assert isinstance(loaded.runner, TensorRTRunner)
-    loaded.runner.try_capture()  # If it must fail, then here and not in a worker.
     loaded.runner.save_cache(trial.folder)
     loaded.close()
 
