@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from servetune.accuracy.compare import distances
+from servetune.backends.padded import padded
 from servetune.model.answers import rows_first
 from servetune.model.cutter import Cutter
 from servetune.model.memory import TooLittleMemory, is_out_of_memory
@@ -19,7 +20,6 @@ from servetune.traffic.layout import BATCH
 from servetune.traffic.padding import Padding
 from servetune.traffic.rows import has_trailing_padding, is_held_out
 from servetune.tuning.original.samples import Call, Samples
-from servetune.tuning.shapes.resize import padded
 
 _PROOFS = 12
 _PROOF_ROWS = 48

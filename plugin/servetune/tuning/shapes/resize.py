@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from servetune.backends.padded import padded
 from servetune.traffic.layout import BATCH, Layout, Shapes, Sizes
 
 
@@ -18,25 +19,6 @@ def tiled(inputs: Sequence[Tensor], shapes: Shapes) -> list[Tensor]:
             if tensor.shape[dim] != size:
                 tensor = tensor.index_select(dim, torch.arange(size) % tensor.shape[dim])
         result.append(tensor.contiguous())
-    return result
-
-
-def padded(
-    inputs: Sequence[Tensor],
-    shapes: Shapes,
-    mask: int | None,
-    limits: Sequence[tuple[float, float]] = (),
-) -> list[Tensor]:
-    """Cut or pad each tensor, with the very values that a CUDA graph's buffers are padded with."""
-    result = []
-    for index, (tensor, shape) in enumerate(zip(inputs, shapes, strict=True)):
-        low, high = limits[index] if limits else (0, 0)
-        full = tensor.new_full(shape, min(max(0, low), high))
-        if index == mask:
-            full[:, 0] = 1
-        corner = tuple(slice(min(a, b)) for a, b in zip(tensor.shape, shape, strict=True))
-        full[corner] = tensor[corner]
-        result.append(full)
     return result
 
 
