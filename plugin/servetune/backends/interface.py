@@ -131,7 +131,7 @@ class Backend(ABC):
 
     @abstractmethod
     def load(self, engine: Path, device: str, threads: int) -> Any:
-        """The bare engine, with no guards."""
+        """The bare engine, with no guards: a `CpuEngine` or a `CudaEngine`."""
 
     def check(self, options: BuildOptions) -> None:
         """Raise unless it can follow the options."""

@@ -51,7 +51,9 @@ class TensorRT(Backend):
         build_plans(order)
 
     def load(self, engine: Path, device: str, threads: int) -> Any:
-        return engine
+        from servetune.backends.tensorrt.plans import Plans
+
+        return Plans(engine, device)
 
     def check(self, options: BuildOptions) -> None:
         check_options(options)
