@@ -8,7 +8,7 @@ import torch
 
 from compat.handler import network
 from compat.releases import HERE
-from servetune.control.server import TorchServe
+from servetune.hosts.torchserve.server import TorchServe
 
 NETWORK = network()
 TRAFFIC = torch.rand(40, 16, 8, generator=torch.Generator().manual_seed(0)) * 2 - 1

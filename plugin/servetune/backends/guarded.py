@@ -21,7 +21,9 @@ _SMALL = 128  # up to this many values, Python's own min and max beat NumPy's
 class Guarded(Runner):
     """A padded call has buffers of its own, so calls run side by side."""
 
-    def __init__(self, engine: CpuEngine, limits: Limits | None, padding: Padding | None) -> None:
+    def __init__(
+        self, engine: CpuEngine, limits: Limits | None = None, padding: Padding | None = None
+    ) -> None:
         self._engine: CpuEngine | None = engine
         self._limits, self._padding, self._seat_of = limits, padding, seating(padding)
         self.input_names, self.output_names = engine.input_names, engine.output_names

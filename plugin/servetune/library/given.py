@@ -36,7 +36,7 @@ class FloatModel:
 
     def __init__(self, model: Path, device: torch.device, threads: int) -> None:
         with _running(f"{model} cannot be loaded by ONNX Runtime on the CPU, as the gate needs"):
-            self.runner = Guarded(Session(model, threads), None)
+            self.runner = Guarded(Session(model, threads))
         self._model, self.device = model, device
         names = tuple(self.runner.input_names)
         self.signature = Signature(module=model.stem, arguments=None, names=names)

@@ -23,8 +23,8 @@ from servetune.traffic.counts import expected_mix
 from servetune.traffic.fitting import fit_boxes
 from servetune.traffic.reservoir import select
 from servetune.tuning.original.recording import read_calls, screened
+from servetune.tuning.shapes.proved import GRAPH_FILE
 from servetune.tuning.shapes.resize import tiled
-from servetune.tuning.shapes.shape_range import GRAPH_FILE
 
 _MOST_CALLS = 512  # what `servetune build` reads by default
 _MOST_ROWS = 4096

@@ -115,7 +115,7 @@ class Selection(ABC):
         route, holder, started = loaded.route, self.holder, time.time()
         self.stage(f"racing {route.label}")
         self.samples.refresh()
-        race = Race(self.samples, [loaded, *([holder] if holder else [])], self._threads)
+        race = self._race(loaded, holder)
 
         self.stage(f"gating {route.label}")
         self.samples.refresh()
@@ -161,6 +161,9 @@ class Selection(ABC):
             published=published,
         )
         return report, fast
+
+    def _race(self, *routes: LoadedRoute | None) -> Race:
+        return Race(self.samples, [route for route in routes if route], self._threads)
 
     def _objection(self, race: Race, candidate: Route) -> str | None:
         holder, terms = self.holder, Terms(self._settings.min_speedup, self._rest, self._same_build)

@@ -13,7 +13,6 @@ from servetune.store.records import CandidateReport
 from servetune.tuning.job.journal import Journal
 from servetune.tuning.judging.gate import Gate
 from servetune.tuning.judging.incumbent import Incumbent, load
-from servetune.tuning.judging.race import Race
 from servetune.tuning.judging.selection import Selection
 from servetune.tuning.original.recording import Recording
 
@@ -51,7 +50,7 @@ class Publishing(Selection):
         """After the last candidate: withdraw what serves, if it is unfit or slow by now."""
         reason, holder = self._incumbent.unfit, self.holder
         if holder and not self.published and self._settings.min_speedup >= 1:
-            original, engine = Race(self.samples, [holder], self._threads).results()
+            original, engine = self._race(holder).results()
             if np.quantile(engine / original, 0.05) > _CLEARLY_SLOWER:
                 reason = f"it takes {engine[0] / original[0]:.1f} times as long as the original."
                 holder.close()

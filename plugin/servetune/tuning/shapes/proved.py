@@ -146,9 +146,7 @@ class ProvedShapes:
             return False
         self._typical = self._usual(self._points)
         try:
-            self._runner = (
-                Guarded(Session(self.file, self._threads), None) if self._is_graph else None
-            )
+            self._runner = Guarded(Session(self.file, self._threads)) if self._is_graph else None
         except Exception as error:
             _raise_if_short(error, True)
             if self._samples.original.device.type == "cpu":
