@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +20,6 @@ from onnx.external_data_helper import load_external_data_for_model, uses_externa
 from servetune.errors import ServeTuneError, one_line
 
 Feed = dict[str, np.ndarray]
-Dims = dict[str, list[int | str]]
 Ranges = Mapping[str, tuple[float, float]]
 
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
@@ -77,12 +75,17 @@ def load_model(
                 f"{path} keeps weights in {location}, which is missing. Put it beside the model."
             )
     if weights:
-        try:
-            load_external_data_for_model(model, str(path.parent))
-        except (onnx.checker.ValidationError, OSError, ValueError) as error:
-            raise _broken(path, one_line(error)) from None
+        load_weights(model, path)
     _name_nodes(model.graph)
     return model
+
+
+def load_weights(model: ModelProto, path: Path) -> None:
+    """Read the external data of a model that came from `path`."""
+    try:
+        load_external_data_for_model(model, str(path.parent))
+    except (onnx.checker.ValidationError, OSError, ValueError) as error:
+        raise _broken(path, one_line(error)) from None
 
 
 def check_model(path: str | os.PathLike[str], *, max_bytes: int | None = None) -> ModelProto:
@@ -204,44 +207,6 @@ def weighted_nodes(model: ModelProto) -> list[NodeProto]:
         ):
             weighted.append(node)
     return weighted
-
-
-def insert_before_readers(model: ModelProto, nodes: Iterable[NodeProto]) -> None:
-    """Put each new node just before the first that reads its output."""
-    waiting = {node.output[0]: node for node in nodes}
-    places = [
-        (index, waiting.pop(name))
-        for index, reader in enumerate(model.graph.node)
-        for name in reader.input
-        if name in waiting
-    ]
-    for index, node in reversed(places):
-        model.graph.node.insert(index, node)
-
-
-def readers(model: ModelProto) -> defaultdict[str, list[NodeProto]]:
-    """The nodes that read each tensor. An empty node stands for the graph's caller."""
-    found = defaultdict(list, {value.name: [NodeProto()] for value in model.graph.output})
-    for node in model.graph.node:
-        for name in node.input:
-            found[name].append(node)
-    return found
-
-
-def shapes(model: ModelProto) -> Dims:
-    """What the graph says of its tensors' shapes. An axis is 0 if nothing is known of it."""
-    main = model.graph
-    found: Dims = {
-        value.name: [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim]
-        for value in (*main.input, *main.value_info)
-        if value.type.tensor_type.HasField("shape")
-    }
-    return found | {tensor.name: list(tensor.dims) for tensor in main.initializer}
-
-
-def integer(node: NodeProto, attribute: str, default: int = 0) -> int:
-    """The value of an integer attribute."""
-    return next((found.i for found in node.attribute if found.name == attribute), default)
 
 
 def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:

@@ -7,81 +7,67 @@ every position is computed by itself, so the others need not be.
 from __future__ import annotations
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+import onnx_ir as ir
 
-from servetune.backends.onnx import graph
+from servetune.backends.onnx.editing import Editor, dims
 
 _ELEMENTWISE = frozenset(
     {"Add", "Cast", "Div", "Erf", "Gelu", "Identity", "Mul", "Relu", "Sigmoid", "Sub", "Tanh"}
 )
 
 
-def narrow(model: ModelProto) -> bool:
+def narrow(editor: Editor) -> bool:
     """Change a graph that has no branches or loops. False if there is nothing to spare."""
-    main = model.graph
-    indices = {t.name: t for t in main.initializer if not t.dims and not t.external_data}
-    picks = [node for node in main.node if node.op_type == "Gather" and node.input[1] in indices]
-    spared, shapes = False, graph.shapes(model)
-    for pick in picks:
-        axis = graph.integer(pick, "axis")
-        if axis not in (0, 1) or len(shapes.get(pick.input[0], ())) != 3:
-            continue
-        region = _region(model, pick, axis, shapes)
-        if any(node.op_type == "MatMul" for node in region):
-            index = int(numpy_helper.to_array(indices[pick.input[1]]))
-            _move(model, pick, index, axis, region, shapes)
-            spared, shapes = True, graph.shapes(model)
+    spared = False
+    for pick in [node for node in editor.graph if node.op_type == "Gather"]:
+        index, axis = pick.inputs[1].const_value, pick.attributes.get_int("axis", 0)
+        known = index is not None and not isinstance(index, ir.ExternalTensor)
+        if known and not index.shape and axis in (0, 1) and len(dims(pick.inputs[0])) == 3:
+            region = _region(editor.graph, pick, axis)
+            if any(node.op_type == "MatMul" for node in region):
+                _move(editor, pick, axis, region)
+                spared = True
     return spared
 
 
-def _region(model: ModelProto, pick: NodeProto, axis: int, shapes: graph.Dims) -> list[NodeProto]:
+def _region(main: ir.Graph, pick: ir.Node, axis: int) -> list[ir.Node]:
     """The nodes that treat each position by itself, and whose results reach only `pick`."""
-    length = shapes[pick.input[0]][axis]
+    length = dims(pick.inputs[0])[axis]
 
-    def has_positions(name: str) -> bool:
-        shape = shapes.get(name, [])
-        return len(shape) == 3 and shape[axis] == length != 0
+    def has_positions(value: ir.Value | None) -> bool:
+        return value is not None and len(shape := dims(value)) == 3 and shape[axis] == length != 0
 
-    def is_by_position(node: NodeProto) -> bool:
-        ranks = [len(shapes[name]) if name in shapes else None for name in node.input]
+    def is_by_position(node: ir.Node) -> bool:
+        ranks = [len(v.shape) if v and v.shape is not None else None for v in node.inputs]
         if node.op_type == "MatMul":
-            return has_positions(node.input[0]) and ranks[1] == 2
-        last = graph.integer(node, "axis", -1) in (-1, 2)
+            return has_positions(node.inputs[0]) and ranks[1] == 2
+        last = node.attributes.get_int("axis", -1) in (-1, 2)
         known = node.op_type in _ELEMENTWISE or (node.op_type == "LayerNormalization" and last)
-        pairs = zip(node.input, ranks, strict=True)
-        return known and all(has_positions(name) or rank in (0, 1) for name, rank in pairs)
+        pairs = zip(node.inputs, ranks, strict=True)
+        return known and all(has_positions(value) or rank in (0, 1) for value, rank in pairs)
 
-    readers = graph.readers(model)
-    region = {pick.name: pick}
-    for node in reversed(model.graph.node):
-        made = node.output[0]
-        read_by = {reader.name for reader in readers[made]}
-        alone = len(node.output) == 1 and read_by and read_by <= region.keys()
-        if alone and not node.domain and has_positions(made) and is_by_position(node):
-            region[node.name] = node
-    return list(region.values())[1:]
+    region = {pick}
+    for node in reversed(main):
+        made, readers = node.outputs[0], node.successors()
+        alone = len(node.outputs) == 1 and not made.is_graph_output() and not node.domain
+        reaches = readers and region.issuperset(readers)
+        if alone and reaches and has_positions(made) and is_by_position(node):
+            region.add(node)
+    return [node for node in main if node in region and node is not pick]
 
 
-def _move(
-    model: ModelProto,
-    pick: NodeProto,
-    index: int,
-    axis: int,
-    region: list[NodeProto],
-    shapes: graph.Dims,
-) -> None:
+def _move(editor: Editor, pick: ir.Node, axis: int, region: list[ir.Node]) -> None:
     """Pick the position where tensors enter the region, as an axis of length 1."""
-    main, inside = model.graph, {node.output[0] for node in region}
-    position, pick.input[1] = f"{pick.output[0]}_position", f"{pick.output[0]}_first"
-    for name, value in ((position, [index]), (pick.input[1], 0)):
-        main.initializer.append(numpy_helper.from_array(np.array(value, np.int64), name))
-    entries = {}
+    stem, index = pick.outputs[0].name, pick.inputs[1].const_value.numpy()
+    position = editor.constant(np.array([index], np.int64), f"{stem}_position")
+    pick.replace_input_with(1, editor.constant(np.int64(0), f"{stem}_first"))
+    picked = {node.outputs[0]: node.outputs[0] for node in region}
     for node in region:
-        for place, name in enumerate(node.input):
-            if name not in inside and len(shapes[name]) == 3:
-                node.input[place] = new = f"{name}_for_{pick.output[0]}"
-                entries[new] = helper.make_node("Gather", [name, position], [new], new, axis=axis)
-    for value in main.value_info:
-        if value.name in inside:
-            value.type.tensor_type.shape.dim[axis].dim_value = 1
-    graph.insert_before_readers(model, entries.values())
+        editor.before = node
+        for place, value in enumerate(node.inputs):
+            if value not in picked and len(value.shape) == 3:
+                name = f"{value.name}_for_{stem}"
+                picked[value] = editor.add("Gather", value, position, name=name, axis=axis)
+            node.replace_input_with(place, picked.get(value, value))
+        node.outputs[0].shape = shape = node.outputs[0].shape.copy()
+        shape[axis] = 1

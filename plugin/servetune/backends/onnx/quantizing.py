@@ -8,8 +8,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 from onnxruntime.quantization import CalibrationMethod, QuantizationMode, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
@@ -17,8 +18,15 @@ from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from servetune.backends.onnx import graph
+from servetune.backends.onnx.editing import Editor, editing
 from servetune.backends.onnx.graph import Ranges
-from servetune.backends.onnx.weights import has_range, nothing_to_quantize, prune, quantizable_nodes
+from servetune.backends.onnx.weights import (
+    array,
+    has_range,
+    nothing_to_quantize,
+    quantizable_nodes,
+    swap_weight,
+)
 from servetune.errors import ServeTuneError
 
 PRECISIONS = ("fp32", "int8")
@@ -50,15 +58,16 @@ def convert(
         )
     model = graph.load_model(source)
     if precision == "int8":
-        nodes = quantizable_nodes(model, ranges, keep_float)
-        types = graph.infer_types(model)
-        nodes = [node for node in nodes if types[node.input[1]] == TensorProto.FLOAT]
+        graph.infer_types(model)
         add_infer_metadata(model)  # Else the quantizer saves and reloads the model to infer types.
         if ranges is None:
-            model = _dynamic(model, nodes)
+            quantizer = _dynamic(model, keep_float)
         else:
-            model = _static(model, nodes, ranges, keep_float)
-        del model.graph.value_info[:]
+            quantizer = _static(model, ranges, keep_float)
+        quantizer.quantize_model()
+        quantizer.model.topological_sort()
+        model = quantizer.model.model
+        del model.graph.value_info[:], quantizer
     graph.save_model(model, target)
 
 
@@ -83,13 +92,13 @@ def saturates() -> bool:
     return bool((sums != size * 255 * 127).any())
 
 
-def _dynamic(model: ModelProto, nodes: list[NodeProto]) -> ModelProto:
-    # Convolutions stay in float: ConvInteger is slower than the float kernel.
-    names = [node.name for node in nodes if node.op_type != "Conv"]
+def _dynamic(model: ModelProto, keep_float: Collection[str]) -> ONNXQuantizer:
+    with editing(model) as editor:
+        # Convolutions stay in float: ConvInteger is slower than the float kernel.
+        names = [n.name for n in _weighted(editor, None, keep_float) if n.op_type != "Conv"]
     if not names:
         raise nothing_to_quantize("dynamic int8")
-    _untranspose_weights(model)
-    quantizer = ONNXQuantizer(
+    return ONNXQuantizer(
         model,
         per_channel=True,
         reduce_range=saturates(),
@@ -104,139 +113,106 @@ def _dynamic(model: ModelProto, nodes: list[NodeProto]) -> ModelProto:
         op_types_to_quantize=["MatMul"],
         extra_options={"MatMulConstBOnly": True},
     )
-    quantizer.quantize_model()
-    quantizer.model.topological_sort()
-    return quantizer.model.model
 
 
-def _static(
-    model: ModelProto, nodes: list[NodeProto], ranges: Ranges, keep_float: Collection[str]
-) -> ModelProto:
-    opset = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-    if opset < _PER_CHANNEL_OPSET:
+def _static(model: ModelProto, ranges: Ranges, keep_float: Collection[str]) -> QDQQuantizer:
+    if (opset := graph.opset(model)) < _PER_CHANNEL_OPSET:
         raise ServeTuneError(
             f"The model has opset {opset} but static int8 needs {_PER_CHANNEL_OPSET} or later. "
             "Export it with a newer opset."
         )
-    ranges = _around_activations(model, ranges)
-    nodes = [n for n in nodes if n.op_type != "Conv" or has_range(ranges, n.output[0])]
-    if not nodes:
-        raise nothing_to_quantize("int8")
-    _untranspose_weights(model)
-    _unshare_weights(model, nodes)
-    nodes += _between_convolutions(model, nodes, ranges, keep_float)
-    nodes_to_quantize = [node.name for node in nodes]
-    op_types = sorted({node.op_type for node in nodes})
-    ranges = {**ranges, **_branch_off_inputs(model, nodes, ranges)}
+    with editing(model) as editor:
+        nodes = _weighted(editor, ranges, keep_float)
+        ranges = _around_activations(editor.graph, ranges)
+        nodes = [n for n in nodes if n.op_type != "Conv" or has_range(ranges, n.outputs[0].name)]
+        if not nodes:
+            raise nothing_to_quantize("int8")
+        for node in [n for n in nodes if set(n.inputs[1].consumers()).difference(nodes)]:
+            swap_weight(editor, node, "copy")  # A float node reads it too: a tied embedding, say.
+        nodes += _between_convolutions(editor.graph, nodes, ranges, keep_float)
+        ranges = {**ranges, **_branch_off_inputs(editor, nodes, ranges)}
+        names, op_types = [n.name for n in nodes], sorted({n.op_type for n in nodes})
     ends = {
         name: (np.array(low, np.float32), np.array(high, np.float32))
         for name, (low, high) in ranges.items()
     }
-    quantizer = QDQQuantizer(
+    return QDQQuantizer(
         model,
         per_channel=True,
         reduce_range=saturates(),
         weight_qType=QuantType.QInt8,
         activation_qType=QuantType.QUInt8,
         tensors_range=TensorsData(CalibrationMethod.MinMax, ends),
-        nodes_to_quantize=nodes_to_quantize,
+        nodes_to_quantize=names,
         nodes_to_exclude=[],
         op_types_to_quantize=op_types,
         # These two have integer kernels that give floats, which spares a rounding.
         extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"]},
     )
-    quantizer.quantize_model()
-    quantizer.model.topological_sort()
-    return quantizer.model.model
 
 
-def _branch_off_inputs(model: ModelProto, nodes: list[NodeProto], ranges: Ranges) -> Ranges:
+def _weighted(editor: Editor, ranges: Ranges | None, keep_float: Collection[str]) -> list[ir.Node]:
+    """The quantizers take FP32, and assume that all readers of a weight take it the same way."""
+    nodes = quantizable_nodes(editor, ranges, keep_float)
+    for node in editor.graph:
+        turns = node.op_type == "Gemm" and node.attributes.get_int("transB")
+        if turns and node.inputs[1].is_initializer():
+            swap_weight(editor, node, "transposed", np.transpose)
+            node.attributes["transB"] = ir.AttrInt64("transB", 0)
+    return [node for node in nodes if node.inputs[1].dtype == TensorProto.FLOAT]
+
+
+def _branch_off_inputs(editor: Editor, nodes: list[ir.Node], ranges: Ranges) -> Ranges:
     """Give the weighted nodes copies of their float inputs, and return the ranges of the copies.
 
     The quantizer rounds a tensor for all of its readers, which would degrade a transformer's
     residual stream. ONNX Runtime removes the copying when it loads the model.
     """
-    integer = {node.output[0] for node in nodes if node.op_type not in ("MatMul", "Gemm")}
-    integer |= {name for node in nodes if node.op_type not in _WEIGHTED for name in node.input}
-    values = {v.name: v for v in (*model.graph.value_info, *model.graph.input, *model.graph.output)}
+    integer = {node.outputs[0] for node in nodes if node.op_type not in ("MatMul", "Gemm")}
+    integer |= {value for node in nodes if node.op_type not in _WEIGHTED for value in node.inputs}
     copies = {}
     for node in nodes:
-        name = node.input[0]
-        if node.op_type in _WEIGHTED and name not in integer and name in values:
-            node.input[0] = copy = f"{name}_branch"
-            if copy not in copies:
-                copies[copy] = ranges[name]
-                model.graph.node.append(helper.make_node("Identity", [name], [copy], copy))
-                model.graph.value_info.append(helper.make_value_info(copy, values[name].type))
-    return copies
+        value = node.inputs[0]
+        if node.op_type in _WEIGHTED and value not in integer and value.type:
+            if value not in copies:
+                copies[value] = editor.add("Identity", value, name=f"{value.name}_branch")
+                copies[value].type, copies[value].shape = value.type, value.shape
+            node.replace_input_with(0, copies[value])
+    return {copy.name: ranges[value.name] for value, copy in copies.items()}
 
 
-def _around_activations(model: ModelProto, ranges: Ranges) -> Ranges:
+def _around_activations(main: ir.Graph, ranges: Ranges) -> Ranges:
     """The ranges, made to hold what each Relu and Clip does.
 
     The quantizer removes those nodes and leaves their work to the range, but a calibration cache
     has symmetric ranges, and none for a tensor that TensorRT fused away.
     """
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
     result = dict(ranges)
-    for node in model.graph.node:
-        if node.op_type not in ("Relu", "Clip") or node.output[0] not in ranges:
+    for node in main:
+        if node.op_type not in ("Relu", "Clip") or (name := node.outputs[0].name) not in ranges:
             continue
         bounds = [0.0 if node.op_type == "Relu" else -math.inf, math.inf]
-        for index, name in enumerate(node.input[1:]):
-            if name:
-                known = name in constants
-                bounds[index] = numpy_helper.to_array(constants[name]).item() if known else math.nan
-        low, high = result.pop(node.output[0])
+        for index, bound in enumerate(node.inputs[1:]):
+            if bound:
+                bounds[index] = array(bound).item() if bound.is_initializer() else math.nan
+        low, high = result.pop(name)
         if bounds[0] <= 0 <= bounds[1]:  # Every quantized range holds 0.
-            result[node.output[0]] = (max(low, bounds[0]), min(high, bounds[1]))
-            result.setdefault(node.input[0], (low, high))
+            result[name] = (max(low, bounds[0]), min(high, bounds[1]))
+            result.setdefault(node.inputs[0].name, (low, high))
     return result
 
 
-def _untranspose_weights(model: ModelProto) -> None:
-    """Give each Gemm that transposes its weight a transposed copy instead.
-
-    The quantizers assume that every reader of a weight takes it the same way round.
-    """
-    weights = {tensor.name: tensor for tensor in model.graph.initializer}
-    for node in model.graph.node:
-        flag = next((a for a in node.attribute if a.name == "transB" and a.i), None)
-        if node.op_type == "Gemm" and flag and node.input[1] in weights:
-            name = f"{node.input[1]}_transposed"
-            if name not in weights:
-                values = numpy_helper.to_array(weights[node.input[1]]).T
-                weights[name] = numpy_helper.from_array(values, name)
-                model.graph.initializer.append(weights[name])
-            node.input[1], flag.i = name, 0
-    prune(model)
-
-
-def _unshare_weights(model: ModelProto, nodes: list[NodeProto]) -> None:
-    """Give `nodes` copies of the weights that float nodes read too, such as a tied embedding."""
-    names = {node.name for node in nodes}
-    shared = {name for node in model.graph.node if node.name not in names for name in node.input}
-    weights = {tensor.name: tensor for tensor in model.graph.initializer}
-    for node in nodes:
-        if node.input[1] in shared:
-            source, node.input[1] = weights[node.input[1]], f"{node.input[1]}_copy"
-            if node.input[1] not in weights:
-                copy = weights[node.input[1]] = model.graph.initializer.add()
-                copy.CopyFrom(source)
-                copy.name = node.input[1]
-
-
 def _between_convolutions(
-    model: ModelProto, weighted: list[NodeProto], ranges: Ranges, keep_float: Collection[str]
-) -> list[NodeProto]:
+    main: ir.Graph, weighted: list[ir.Node], ranges: Ranges, keep_float: Collection[str]
+) -> list[ir.Node]:
     """The cheap nodes that work only on what quantized convolutions produce or read."""
     convolutions = [node for node in weighted if node.op_type == "Conv"]
-    quantized = {name for node in convolutions for name in (node.input[0], node.output[0])}
+    quantized = {value for node in convolutions for value in (node.inputs[0], node.outputs[0])}
     found = []
-    for node in model.graph.node:
+    for node in main:
         if node.op_type in _BETWEEN_CONVOLUTIONS and node.name not in keep_float:
-            data = node.input[:1] if node.op_type == "Clip" else node.input
-            if quantized.issuperset(data) and has_range(ranges, node.output[0]):
-                quantized.add(node.output[0])
+            data = node.inputs[:1] if node.op_type == "Clip" else node.inputs
+            if quantized.issuperset(data) and has_range(ranges, node.outputs[0].name):
+                quantized.add(node.outputs[0])
                 found.append(node)
     return found

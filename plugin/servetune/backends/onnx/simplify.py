@@ -3,59 +3,42 @@
 from __future__ import annotations
 
 from pathlib import Path
-
-from onnx import ModelProto, NodeProto, helper
+from typing import Any
 
 from servetune.backends.onnx import graph
+from servetune.backends.onnx.editing import Editor, dims, editing
 from servetune.backends.onnx.narrow import narrow
-from servetune.backends.onnx.weights import prune
 
 
 def simplify(source: Path, target: Path) -> bool:
     """False, with nothing written, if there is nothing to spare."""
-    if not _simplify(graph.load_model(source, weights=False)):
-        return False
-    _simplify(model := graph.load_model(source))
+    with editing(model := graph.load_model(source, weights=False)) as editor:
+        if editor.has_branches() or not narrow(editor) | _turn_keys(editor):
+            return False
+    graph.load_weights(model, source)
     graph.save_model(model, target)
     return True
 
 
-def _simplify(model: ModelProto) -> bool:
-    return len(list(graph.all_graphs(model.graph))) == 1 and narrow(model) | _turn_keys(model)
-
-
-def _turn_keys(model: ModelProto) -> bool:
+def _turn_keys(editor: Editor) -> bool:
     """The exporter transposes attention's keys in nine operators, by way of three axes.
 
     One does it, and ONNX Runtime folds that one into the product.
     """
-    shapes = graph.shapes(model)
-    made_by = {name: node for node in model.graph.node for name in node.output}
+    from onnxscript.rewriter.pattern import Pattern  # slow to import
 
-    def sources(node: NodeProto, *operators: str) -> list[NodeProto]:
-        found = [made_by.get(name, NodeProto()) for name in node.input]
-        return found if [each.op_type for each in found] == list(operators) else []
-
-    def keys_of(node: NodeProto) -> str | None:
-        if node.op_type != "Reshape" or not (outer := sources(node, "Transpose", "Concat")):
-            return None
-        order = [axis for attribute in outer[0].attribute for axis in attribute.ints]
-        if order != [0, 2, 1] or not (inner := sources(outer[0], "Reshape")):
-            return None
-        keys, flat = inner[0].input[0], made_by.get(inner[0].input[1], NodeProto())
-        parts = sources(outer[1], "Slice", "Slice", "Slice")
-        measured = {
-            tuple(size.input) for part in parts for size in [made_by.get(part.input[0], part)]
-        }
-        swapped = flat.op_type == "Concat" and flat.input[1:] == outer[1].input[:0:-1]
-        return (
-            keys if swapped and measured == {(keys,)} and len(shapes.get(keys, ())) == 4 else None
+    def long_way(op: Any, keys: Any, rest: Any) -> Any:
+        heads, rows, columns = (
+            op.Slice(op.Shape(keys), _allow_other_inputs=True) for _ in range(3)
         )
+        flat = op.Reshape(keys, op.Concat(rest, rows, columns))
+        return op.Reshape(op.Transpose(flat, perm=[0, 2, 1]), op.Concat(heads, columns, rows))
 
-    turned = [(node, keys) for node in model.graph.node if (keys := keys_of(node))]
-    for node, keys in turned:
-        node.CopyFrom(
-            helper.make_node("Transpose", [keys], node.output, node.name, perm=[0, 1, 3, 2])
-        )
-    prune(model)
-    return bool(turned)
+    pattern, turned = Pattern(long_way), False
+    for node in editor.graph:
+        match = pattern.match(editor.model, editor.graph, node, check_nodes_are_removable=False)
+        if match and len(dims(keys := match.bindings["keys"])) == 4:
+            editor.before, turned = node, True
+            short = editor.add("Transpose", keys, name=node.name, perm=[0, 1, 3, 2])
+            editor.replace(node.outputs[0], short)
+    return turned

@@ -2,41 +2,77 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+import onnx_ir as ir
+from onnx import ModelProto
 
-from servetune.backends.onnx.graph import FLOATS, MASK_LEVEL, Ranges, all_graphs, weighted_nodes
+from servetune.backends.onnx.editing import Editor, maker
+from servetune.backends.onnx.graph import FLOATS, MASK_LEVEL, Ranges, weighted_nodes
 from servetune.errors import ServeTuneError
 
 
 def quantizable_nodes(
-    model: ModelProto, ranges: Ranges | None, keep_float: Collection[str]
-) -> list[NodeProto]:
+    editor: Editor, ranges: Ranges | None, keep_float: Collection[str]
+) -> list[ir.Node]:
     """The weighted nodes that are not kept in float and, given `ranges`, have a usable one.
 
-    Changes `model` so that the weight of each is an initializer.
+    This must be the first edit. It makes the weight of each an initializer.
     """
+    model, main = editor.proto, editor.graph
     check_node_names(model, keep_float)
     if any(node.op_type.endswith("uantizeLinear") for node in model.graph.node):
         raise ServeTuneError(
             "The model is already quantized, but a float model is expected. "
             "Give the float model, or build this one as it is with precision fp32."
         )
-    _fold_weights(model)
-    weights = {
-        tensor.name
-        for tensor in model.graph.initializer
-        if tensor.data_type in FLOATS and len(tensor.dims) > 1
-    }
+    for value in [value for value in main.inputs if value.is_initializer()]:
+        main.inputs.remove(value)  # Old exporters list the weights as inputs.
+    model.ir_version = max(model.ir_version, 4)
+    weighted = {node.name for node in weighted_nodes(model)}
+    for node in main:
+        if node.name in weighted and not node.inputs[1].is_initializer():
+            swap_weight(editor, node, "folded")
+    editor.prune()
     return [
         node
-        for node in weighted_nodes(model)
-        if node.input[1] in weights
+        for node in main
+        if node.name in weighted
         and node.name not in keep_float
-        and (ranges is None or has_range(ranges, node.input[0]))
+        and node.inputs[1].dtype in FLOATS
+        and len(node.inputs[1].shape) > 1
+        and (ranges is None or has_range(ranges, node.inputs[0].name))
     ]
+
+
+def swap_weight(
+    editor: Editor,
+    node: ir.Node,
+    suffix: str,
+    change: Callable[[np.ndarray], np.ndarray] = np.asarray,
+) -> None:
+    """Give the node a changed copy of its weight. There is one copy for each `suffix`."""
+    name, stored = f"{node.inputs[1].name}_{suffix}", editor.graph.initializers
+    if name not in stored:
+        editor.constant(change(array(node.inputs[1])), name)
+    node.replace_input_with(1, stored[name])
+
+
+def array(value: ir.Value) -> np.ndarray:
+    """The values of an initializer or a Constant, which may have been cast or transposed."""
+    if maker(value) not in ("Cast", "Identity", "Transpose"):
+        return ir.convenience.get_const_tensor(value).numpy()
+    source, attributes = array(value.producer().inputs[0]), value.producer().attributes
+    if maker(value) == "Cast":
+        return source.astype(ir.DataType(attributes.get_int("to")).numpy())
+    return source.transpose(attributes.get_ints("perm")) if maker(value) == "Transpose" else source
+
+
+def is_plain_matrix(node: ir.Node) -> bool:
+    """Whether the node multiplies the lines of its input, as they lie, by an FP32 matrix."""
+    is_matrix = node.inputs[1].dtype == ir.DataType.FLOAT and len(node.inputs[1].shape) == 2
+    return is_matrix and not node.attributes.get_int("transA")
 
 
 def has_range(ranges: Ranges, tensor: str) -> bool:
@@ -60,53 +96,3 @@ def nothing_to_quantize(precision: str) -> ServeTuneError:
         "with a constant weight and a calibrated input. Check that the calibration is this "
         "model's, or choose a float precision."
     )
-
-
-def prune(model: ModelProto) -> None:
-    """Remove the nodes and initializers that no output depends on."""
-    graph = model.graph
-    needed = {value.name for value in graph.output}
-    for inner in list(all_graphs(graph))[1:]:
-        needed.update(name for node in inner.node for name in node.input)
-        needed.update(value.name for value in inner.output)
-    for index in reversed(range(len(graph.node))):
-        if needed.isdisjoint(filter(None, graph.node[index].output)):
-            del graph.node[index]
-        else:
-            needed.update(graph.node[index].input)
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name not in needed:
-            del graph.initializer[index]
-
-
-def _fold_weights(model: ModelProto) -> None:
-    """Compute ahead the weights that are a Constant, or a transposed or cast initializer."""
-    graph = model.graph
-    stored = {tensor.name: tensor for tensor in graph.initializer}
-    producers = {name: node for node in graph.node for name in node.output}
-    for index in reversed(range(len(graph.input))):
-        if graph.input[index].name in stored:  # Old exporters list the weights as inputs.
-            del graph.input[index]
-    model.ir_version = max(model.ir_version, 4)
-
-    def value(name: str) -> np.ndarray:
-        if name in stored:
-            return numpy_helper.to_array(stored[name])
-        node = producers[name]
-        attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-        if node.op_type == "Constant":
-            (constant,) = attributes.values()
-            return numpy_helper.to_array(constant) if "value" in attributes else np.array(constant)
-        source = value(node.input[0])
-        if node.op_type == "Cast":
-            return source.astype(helper.tensor_dtype_to_np_dtype(attributes["to"]))
-        return source.transpose(attributes.get("perm")) if node.op_type == "Transpose" else source
-
-    for node in weighted_nodes(model):
-        if node.input[1] not in stored:
-            name = f"{node.input[1]}_folded"
-            if name not in stored:
-                stored[name] = numpy_helper.from_array(value(node.input[1]), name)
-                graph.initializer.append(stored[name])
-            node.input[1] = name
-    prune(model)

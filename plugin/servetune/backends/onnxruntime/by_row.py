@@ -6,16 +6,26 @@ answers of all that share its batch.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+import functools
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+import onnx_ir as ir
+from onnx import helper
 
 from servetune.backends.onnx import graph
+from servetune.backends.onnx.editing import Editor, editing
 from servetune.backends.onnx.quantizing import saturates
-from servetune.backends.onnx.weights import nothing_to_quantize, prune, quantizable_nodes
+from servetune.backends.onnx.weights import (
+    array,
+    is_plain_matrix,
+    nothing_to_quantize,
+    quantizable_nodes,
+)
+
+_Product = Callable[[ir.Value, ir.Value, bool], ir.Value]
+"""Of an activation and a weight, which may be stored transposed."""
 
 _DOMAIN = "com.microsoft"
 _BLOCKS = 64, 32, 16
@@ -29,33 +39,28 @@ def convert_by_row(
     Blocks are several times as exact, and slower. The graph must have opset 18 or later.
     """
     model = graph.load_model(source)
-    nodes = quantizable_nodes(model, None, keep_float)
-    stored = {tensor.name: tensor for tensor in model.graph.initializer}
-    chosen = {node.name for node in nodes if _is_plain_product(node, stored[node.input[1]])}
-    if not chosen:
-        raise nothing_to_quantize("dynamic int8")
-    writer = _Writer(model)
-    for node in model.graph.node:
-        if node.name not in chosen:
-            writer.nodes.append(node)
-            continue
-        weight, turned = stored[node.input[1]], graph.integer(node, "transB")
-        product = (writer.in_blocks if blocks else writer.in_lines)(node, weight, bool(turned))
-        if any(node.input[2:]):
-            writer.add("Add", product, node.input[2])
-        writer.nodes[-1].output[0] = node.output[0]
-    del model.graph.node[:], model.graph.value_info[:]
-    model.graph.node.extend(writer.nodes)
+    del model.graph.value_info[:]
+    with editing(model, "by_row") as editor:
+        nodes = list(filter(_is_plain_product, quantizable_nodes(editor, None, keep_float)))
+        if not nodes:
+            raise nothing_to_quantize("dynamic int8")
+        multiply = (_in_blocks if blocks else _in_lines)(editor)
+        for node in nodes:
+            editor.before = node
+            product = multiply(
+                node.inputs[0], node.inputs[1], bool(node.attributes.get_int("transB"))
+            )
+            if any(node.inputs[2:]):
+                product = editor.add("Add", product, node.inputs[2])
+            editor.replace(node.outputs[0], product)
     if all(entry.domain != _DOMAIN for entry in model.opset_import):
         model.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
-    prune(model)
     graph.save_model(model, target)
 
 
-def _is_plain_product(node: NodeProto, weight: TensorProto) -> bool:
-    factors = [a.f for a in node.attribute if a.name in ("alpha", "beta")]
-    is_matrix = weight.data_type == TensorProto.FLOAT and len(weight.dims) == 2
-    return is_matrix and not graph.integer(node, "transA") and all(f == 1 for f in factors)
+def _is_plain_product(node: ir.Node) -> bool:
+    factors = {node.attributes.get_float(name, 1.0) for name in ("alpha", "beta")}
+    return is_plain_matrix(node) and factors == {1}
 
 
 def _rounded(values: np.ndarray, axis: int, most: int) -> tuple[np.ndarray, np.ndarray]:
@@ -63,59 +68,45 @@ def _rounded(values: np.ndarray, axis: int, most: int) -> tuple[np.ndarray, np.n
     return np.round(values / scales), scales.astype(np.float32).squeeze(axis)
 
 
-class _Writer:
-    def __init__(self, model: ModelProto) -> None:
-        self.nodes: list[NodeProto] = []
-        self._initializers = model.graph.initializer
-        self._made: dict[object, list[str]] = {}
+def _in_lines(editor: Editor) -> _Product:
+    add, constant = editor.add, editor.constant
+    step, zero = constant(np.float32(1 / 127)), constant(np.uint8(128))
 
-    def in_lines(self, node: NodeProto, weight: TensorProto, turned: bool) -> str:
-        def weights() -> Iterator[str]:
-            values = numpy_helper.to_array(weight)
-            rounded, scales = _rounded(
-                values.T if turned else values, 0, 64 if saturates() else 127
-            )
-            return map(self._put, (rounded.astype(np.int8), scales))
+    @functools.cache
+    def weights(weight: ir.Value, turned: bool) -> tuple[ir.Value, ir.Value]:
+        values = array(weight)
+        rounded, scales = _rounded(values.T if turned else values, 0, 64 if saturates() else 127)
+        return constant(rounded.astype(np.int8)), constant(scales)
 
-        def lines() -> Iterator[str]:
-            peaks = self.add("ReduceMax", self.add("Abs", node.input[0]), self._put([-1]))
-            peaks = self.add("Add", peaks, self._put(np.float32(1e-30)))
-            yield peaks
-            yield self.add("QuantizeLinear", self.add("Div", node.input[0], peaks), step, zero)
+    @functools.cache
+    def lines(activation: ir.Value) -> tuple[ir.Value, ir.Value]:
+        peaks = add("ReduceMax", add("Abs", activation), constant([-1]))
+        peaks = add("Add", peaks, constant(np.float32(1e-30)))
+        return peaks, add("QuantizeLinear", add("Div", activation, peaks), step, zero)
 
-        grid = np.float32(1 / 127), np.uint8(128)
-        step, zero = self._once("grid", lambda: map(self._put, grid))
-        matrix, scales = self._once((weight.name, turned), weights)
-        peaks, rounded = self._once(node.input[0], lines)
+    def product(activation: ir.Value, weight: ir.Value, turned: bool) -> ir.Value:
+        (matrix, scales), (peaks, rounded) = weights(weight, turned), lines(activation)
         inputs = rounded, matrix, step, scales, zero
-        return self.add("Mul", self.add("MatMulIntegerToFloat", *inputs, domain=_DOMAIN), peaks)
+        return add("Mul", add("MatMulIntegerToFloat", *inputs, domain=_DOMAIN), peaks)
 
-    def in_blocks(self, node: NodeProto, weight: TensorProto, turned: bool) -> str:
-        outer, inner = weight.dims if turned else weight.dims[::-1]
+    return product
+
+
+def _in_blocks(editor: Editor) -> _Product:
+    @functools.cache
+    def weights(weight: ir.Value, turned: bool, block: int) -> tuple[ir.Value, ir.Value]:
+        values = array(weight) if turned else array(weight).T
+        values = np.pad(values, ((0, 0), (0, -values.shape[1] % block)))
+        rounded, scales = _rounded(values.reshape(len(values), -1, block), 2, 127)
+        return editor.constant((rounded + 128).astype(np.uint8)), editor.constant(scales)
+
+    def product(activation: ir.Value, weight: ir.Value, turned: bool) -> ir.Value:
+        outer, inner = weight.shape if turned else weight.shape[::-1]
         block = next((size for size in _BLOCKS if inner % size == 0), _BLOCKS[-2])
-
-        def weights() -> Iterator[str]:
-            values = numpy_helper.to_array(weight)
-            values = np.pad(values if turned else values.T, ((0, 0), (0, -inner % block)))
-            rounded, scales = _rounded(values.reshape(outer, -1, block), 2, 127)
-            return map(self._put, ((rounded + 128).astype(np.uint8), scales))
-
-        inputs = node.input[0], *self._once((weight.name, turned), weights)
         # Level 4 has the activations rounded to INT8 too, block by block.
         sizes = {"K": inner, "N": outer, "bits": 8, "block_size": block, "accuracy_level": 4}
-        return self.add("MatMulNBits", *inputs, domain=_DOMAIN, **sizes)
+        return editor.add(
+            "MatMulNBits", activation, *weights(weight, turned, block), domain=_DOMAIN, **sizes
+        )
 
-    def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
-        name = f"by_row_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
-        return name
-
-    def _put(self, value: Any) -> str:
-        name = f"by_row_constant_{len(self._initializers)}"
-        self._initializers.append(numpy_helper.from_array(np.array(value), name))
-        return name
-
-    def _once(self, key: object, make: Callable[[], Iterator[str]]) -> list[str]:
-        if key not in self._made:
-            self._made[key] = list(make())
-        return self._made[key]
+    return product

@@ -7,12 +7,14 @@ import re
 from collections.abc import Collection, Iterator
 
 import numpy as np
+import onnx_ir as ir
 from modelopt.onnx.autocast.convert import convert_to_f16
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from servetune.backends.onnx import graph
+from servetune.backends.onnx.editing import editing
 from servetune.backends.onnx.graph import MASK_LEVEL, Ranges
-from servetune.backends.onnx.weights import prune
+from servetune.backends.onnx.weights import array
 
 _TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 _FP16_MAX = 65504.0
@@ -96,28 +98,14 @@ def _overflowing_nodes(model: ModelProto, peaks: dict[str, float]) -> set[str]:
 
 def _restore_weights(converted: ModelProto, source: ModelProto) -> None:
     """Turn the skeleton's extra inputs back into initializers, with their casts applied."""
-    target = converted.graph
-    inputs = {value.name for value in target.input}
-    weights = {t.name: t for t in source.graph.initializer if t.name in inputs}
-    casts = [
-        index
-        for index, node in enumerate(target.node)
-        if node.op_type == "Cast" and node.input[0] in weights
-    ]
-    for index in reversed(casts):
-        node = target.node[index]
-        to = helper.get_node_attr_value(node, "to")
-        if to in graph.FLOATS:
-            values = numpy_helper.to_array(weights[node.input[0]])
-            values = values.astype(helper.tensor_dtype_to_np_dtype(to))
-            target.initializer.append(numpy_helper.from_array(values, node.output[0]))
-            del target.node[index]
-    read = {name for g in graph.all_graphs(target) for node in g.node for name in node.input}
-    read.update(value.name for value in target.output)
-    for index in reversed(range(len(target.input))):
-        if (name := target.input[index].name) in weights:
-            if name in read:
-                target.initializer.append(weights[name])
-            del target.input[index]
-    del target.value_info[:]
-    prune(converted)
+    weights = {tensor.name: tensor for tensor in source.graph.initializer}
+    del converted.graph.value_info[:]
+    with editing(converted) as editor:
+        for weight in [value for value in editor.graph.inputs if value.name in weights]:
+            editor.graph.inputs.remove(weight)
+            weight.const_value = ir.from_proto(weights[weight.name])
+            editor.graph.register_initializer(weight)
+            for node in weight.consumers():
+                cast, to = node.outputs[0], node.attributes.get_int("to")
+                if node.op_type == "Cast" and to in graph.FLOATS and node.graph is editor.graph:
+                    editor.replace(cast, editor.constant(array(cast), cast.name))

@@ -12,12 +12,14 @@ from collections.abc import Collection
 
 import numpy as np
 import onnx_graphsurgeon
+import onnx_ir as ir
 from modelopt.onnx.quantization.graph_selection import find_nodes_from_convs_to_exclude
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto
 
 from servetune.backends.onnx import graph
+from servetune.backends.onnx.editing import Editor, editing
 from servetune.backends.onnx.graph import Ranges
-from servetune.backends.onnx.weights import has_range, nothing_to_quantize, quantizable_nodes
+from servetune.backends.onnx.weights import array, has_range, nothing_to_quantize, quantizable_nodes
 
 # What the largest value becomes. FP8 reaches 448, but room above costs a floating-point format
 # none of its precision, and some kernels hold the sum of unscaled products in FP16.
@@ -35,29 +37,34 @@ def insert_qdq(
     The pairs are INT8 in type until `retype_as_fp8`, because AutoCast cannot read FP8 constants.
     """
     graph.raise_opset(model, _OPSET)
-    nodes = quantizable_nodes(model, ranges, keep_float)
-    types = graph.infer_types(model)
+    with editing(model) as editor:
+        nodes = quantizable_nodes(editor, ranges, keep_float)
+        chosen = {node.name for node in nodes if node.inputs[1].dtype != TensorProto.DOUBLE}
+    graph.infer_types(model)
     bare = onnx_graphsurgeon.import_onnx(graph.skeleton(model))
-    unsuited = set(find_nodes_from_convs_to_exclude(bare, precision))
-    nodes = [n for n in nodes if n.name not in unsuited and types[n.input[1]] != TensorProto.DOUBLE]
-    if not nodes:
+    chosen -= set(find_nodes_from_convs_to_exclude(bare, precision))
+    if not chosen:
         raise nothing_to_quantize(precision)
 
-    shortcuts = _shortcuts(model, nodes, ranges, keep_float)
-    weights = {tensor.name: tensor for tensor in model.graph.initializer}
-    weighted = {node.name for node in nodes}
-    pairs = _Pairs(model, precision)
-    for node in model.graph.node:
-        if node.name in weighted:
-            weight = weights[node.input[1]]
-            node.input[0] = pairs.activation(node.input[0], ranges, weight.data_type)
-            node.input[1] = pairs.weight(weight, _channel_axis(node, weight))
-        elif node.name in shortcuts:
-            index = shortcuts[node.name]
-            node.input[index] = pairs.activation(node.input[index], ranges, types[node.output[0]])
-        pairs.nodes.append(node)
-    del model.graph.node[:]
-    model.graph.node.extend(pairs.nodes)
+    with editing(model) as editor:
+        shortcuts = _shortcuts(editor.graph, chosen, ranges, keep_float)
+        made: dict[str, ir.Value] = {}
+        for node in [node for node in editor.graph if node.name in chosen or node in shortcuts]:
+            editor.before = node
+            dtype = (node.outputs[0] if node in shortcuts else node.inputs[1]).dtype
+            places = (
+                [(shortcuts[node], None)]
+                if node in shortcuts
+                else [(0, None), (1, _channel_axis(node))]
+            )
+            for place, axis in places:
+                value = node.inputs[place]
+                stem = value.name if axis is None else f"{value.name}_axis{axis}"
+                if stem not in made:
+                    scale = _peaks(value, axis, ranges) / _LARGEST[precision]
+                    scale = np.asarray(np.maximum(scale, _SMALLEST_SCALE), dtype.numpy())
+                    made[stem] = _pair(editor, value, stem, scale, axis)
+                node.replace_input_with(place, made[stem])
 
 
 def retype_as_fp8(model: ModelProto) -> None:
@@ -70,69 +77,46 @@ def retype_as_fp8(model: ModelProto) -> None:
     del model.graph.value_info[:]
 
 
-class _Pairs:
-    """Makes one Q/DQ pair for each tensor, and lists the graph's nodes in their new order."""
-
-    def __init__(self, model: ModelProto, precision: str) -> None:
-        self.nodes: list[NodeProto] = []
-        self._initializers = model.graph.initializer
-        self._precision = precision
-        self._made: set[str] = set()
-
-    def activation(self, name: str, ranges: Ranges, float_type: int) -> str:
-        peak = max(map(abs, ranges[name]))
-        return self._pair(name, name, np.array(peak), float_type)
-
-    def weight(self, tensor: TensorProto, axis: int) -> str:
-        values = np.abs(numpy_helper.to_array(tensor))
-        peaks = values.max(axis=tuple(a for a in range(values.ndim) if a != axis))
-        stem = f"{tensor.name}_axis{axis}"
-        return self._pair(tensor.name, stem, peaks, tensor.data_type, axis)
-
-    def _pair(
-        self, name: str, stem: str, peak: np.ndarray, float_type: int, axis: int | None = None
-    ) -> str:
-        quantized, restored = f"{stem}_quantized", f"{stem}_dequantized"
-        if stem in self._made:
-            return restored
-        self._made.add(stem)
-        scale = np.maximum(peak.astype(np.float64) / _LARGEST[self._precision], _SMALLEST_SCALE)
-        constants = {
-            f"{stem}_scale": np.asarray(scale, helper.tensor_dtype_to_np_dtype(float_type)),
-            f"{stem}_zero_point": np.zeros(peak.shape, np.int8),
-        }
-        self._initializers.extend(numpy_helper.from_array(v, k) for k, v in constants.items())
-        for op, source, result in (
-            ("QuantizeLinear", name, quantized),
-            ("DequantizeLinear", quantized, restored),
-        ):
-            self.nodes.append(
-                helper.make_node(op, [source, *constants], [result], f"{stem}_{op}", axis=axis)
-            )
-        return restored
+def _peaks(value: ir.Value, axis: int | None, ranges: Ranges) -> np.ndarray:
+    """The largest size of an activation, or of each channel of a weight."""
+    if axis is None:
+        return np.array(max(map(abs, ranges[value.name])), np.float64)
+    sizes = np.abs(array(value))
+    return sizes.max(axis=tuple(a for a in range(sizes.ndim) if a != axis)).astype(np.float64)
 
 
-def _channel_axis(node: NodeProto, weight: TensorProto) -> int:
+def _pair(
+    editor: Editor, value: ir.Value, stem: str, scale: np.ndarray, axis: int | None
+) -> ir.Value:
+    zero = np.zeros(scale.shape, np.int8)
+    grid = editor.constant(scale, f"{stem}_scale"), editor.constant(zero, f"{stem}_zero_point")
+    for op, result in (("QuantizeLinear", "quantized"), ("DequantizeLinear", "dequantized")):
+        value = editor.add(op, value, *grid, name=f"{stem}_{op}", axis=axis)
+        value.name = f"{stem}_{result}"
+    return value
+
+
+def _channel_axis(node: ir.Node) -> int:
     """The axis of the weight that counts output channels."""
-    return 0 if node.op_type == "Conv" or graph.integer(node, "transB") else len(weight.dims) - 1
+    first = node.op_type == "Conv" or node.attributes.get_int("transB")
+    return 0 if first else len(node.inputs[1].shape) - 1
 
 
 def _shortcuts(
-    model: ModelProto, weighted: list[NodeProto], ranges: Ranges, keep_float: Collection[str]
-) -> dict[str, int]:
+    main: ir.Graph, chosen: set[str], ranges: Ranges, keep_float: Collection[str]
+) -> dict[ir.Node, int]:
     """For each sum of a quantized convolution and a shortcut, which input is the shortcut.
 
     TensorRT fuses the sum into the convolution only if the shortcut is quantized too.
     """
-    depth: dict[str, int] = {}
-    for node in model.graph.node:
-        level = 1 + max((depth.get(name, 0) for name in node.input), default=0)
-        depth |= dict.fromkeys(node.output, level)
-    convolved = {node.output[0] for node in weighted if node.op_type == "Conv"}
+    depth: dict[ir.Value, int] = {}
+    convolved = {node.outputs[0] for node in main if node.op_type == "Conv" and node.name in chosen}
     found = {}
-    for node in model.graph.node:
+    for node in main:
+        depths = [depth.get(value, 0) for value in node.inputs]
+        depth |= dict.fromkeys(node.outputs, 1 + max(depths, default=0))
         if node.op_type == "Add" and node.name not in keep_float:
-            shortcut, main = sorted((0, 1), key=lambda index: depth.get(node.input[index], 0))
-            if node.input[main] in convolved and has_range(ranges, node.input[shortcut]):
-                found[node.name] = shortcut
+            shortcut, deeper = sorted((0, 1), key=depths.__getitem__)
+            if node.inputs[deeper] in convolved and has_range(ranges, node.inputs[shortcut].name):
+                found[node] = shortcut
     return found

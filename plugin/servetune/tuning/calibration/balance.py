@@ -12,11 +12,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
+import onnx_ir as ir
 
 from servetune.backends.onnx import graph
+from servetune.backends.onnx.editing import Editor, editing
 from servetune.backends.onnx.graph import Feed
-from servetune.backends.onnx.weights import prune
+from servetune.backends.onnx.weights import array
 from servetune.tuning.calibration.scales import activations
 
 _SCALE_FREE = ("Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Relu")
@@ -26,16 +27,14 @@ _MOST_BATCHES = 64
 
 
 class _Convolution:
-    def __init__(self, node: NodeProto, stored: dict[str, TensorProto]) -> None:
+    def __init__(self, node: ir.Node) -> None:
         self.node = node
-        weight = numpy_helper.to_array(stored[node.input[1]])
-        groups = graph.integer(node, "group", 1)
-        self._shape = weight.shape
+        weight, groups = array(node.inputs[1]), node.attributes.get_int("group", 1)
         self.weight = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1).copy()
         """By group, output channel, input channel and position."""
         self.bias = np.zeros(len(weight), np.float32)
-        if any(node.input[2:]):
-            self.bias += numpy_helper.to_array(stored[node.input[2]])
+        if any(node.inputs[2:]):
+            self.bias += array(node.inputs[2])
         self.input_mean = self.input_peak = np.zeros(0)
 
     @property
@@ -61,36 +60,36 @@ class _Convolution:
         means = self.input_mean.reshape(len(error), 1, -1, 1)
         self.bias -= (error * means).sum(axis=(2, 3)).ravel()
 
-    def write(self, model: ModelProto) -> None:
+    def write(self, editor: Editor) -> None:
         """Under new names, since other nodes may share the old tensors."""
-        names = [f"{self.node.output[0]}_balanced_{part}" for part in ("weight", "bias")]
-        values = self.weight.reshape(self._shape), self.bias
-        model.graph.initializer.extend(map(numpy_helper.from_array, values, names))
-        self.node.input[1:] = names
+        node, stem = self.node, f"{self.node.outputs[0].name}_balanced"
+        weight = self.weight.reshape(node.inputs[1].shape.numpy())
+        node.resize_inputs(3)
+        node.replace_input_with(1, editor.constant(weight, f"{stem}_weight"))
+        node.replace_input_with(2, editor.constant(self.bias, f"{stem}_bias"))
 
 
 def balance(source: Path, target: Path, feeds: Sequence[Feed], levels: int, threads: int) -> None:
     """Write a float graph whose convolutions have level channels, and weights of `levels` steps."""
-    model = graph.load_model(source)
-    stored = {t.name: t for t in model.graph.initializer if t.data_type == TensorProto.FLOAT}
-    convolutions = [
-        _Convolution(node, stored)
-        for node in model.graph.node
-        if node.op_type == "Conv" and all(name in stored for name in node.input[1:] if name)
-    ]
-    _measure(source, convolutions, feeds[:_MOST_BATCHES], threads)
-    for makers, readers in _families(model, convolutions):
-        peak = np.max([reader.input_peak for reader in readers], axis=0)
-        use = np.sqrt(np.mean([reader.use_of_inputs() for reader in readers], axis=0))
-        factors = levelling_factors(peak, use, _STRENGTH)
-        for maker in makers:
-            maker.divide_outputs(factors)
-        for reader in readers:
-            reader.multiply_inputs(factors)
-    for convolution in convolutions:
-        convolution.round(levels)
-        convolution.write(model)
-    prune(model)
+    with editing(model := graph.load_model(source)) as editor:
+        stored = {v for v in editor.graph.initializers.values() if v.dtype == ir.DataType.FLOAT}
+        convolutions = [
+            _Convolution(node)
+            for node in editor.graph
+            if node.op_type == "Conv" and stored.issuperset(filter(None, node.inputs[1:]))
+        ]
+        _measure(source, convolutions, feeds[:_MOST_BATCHES], threads)
+        for makers, readers in _families(editor, convolutions):
+            peak = np.max([reader.input_peak for reader in readers], axis=0)
+            use = np.sqrt(np.mean([reader.use_of_inputs() for reader in readers], axis=0))
+            factors = levelling_factors(peak, use, _STRENGTH)
+            for maker in makers:
+                maker.divide_outputs(factors)
+            for reader in readers:
+                reader.multiply_inputs(factors)
+        for convolution in convolutions:
+            convolution.round(levels)
+            convolution.write(editor)
     graph.save_model(model, target)
 
 
@@ -109,7 +108,7 @@ def levelling_factors(peak: np.ndarray, use: np.ndarray, strength: float) -> np.
 def _measure(
     source: Path, convolutions: list[_Convolution], feeds: Sequence[Feed], threads: int
 ) -> None:
-    names = list(dict.fromkeys(convolution.node.input[0] for convolution in convolutions))
+    names = list(dict.fromkeys(convolution.node.inputs[0].name for convolution in convolutions))
     means, peaks = defaultdict(list), defaultdict(list)
     for values in activations(source, names, feeds, threads) if names else ():
         for name, value in zip(names, values, strict=True):
@@ -117,32 +116,30 @@ def _measure(
             means[name].append(flat.mean(axis=(0, 2)))
             peaks[name].extend(np.abs(flat).max(axis=2))
     for convolution in convolutions:
-        name = convolution.node.input[0]
+        name = convolution.node.inputs[0].name
         convolution.input_mean = np.mean(means[name], axis=0)
         convolution.input_peak = np.sqrt(np.mean(np.square(peaks[name]), axis=0))
 
 
 def _families(
-    model: ModelProto, convolutions: list[_Convolution]
+    editor: Editor, convolutions: list[_Convolution]
 ) -> Iterator[tuple[list[_Convolution], list[_Convolution]]]:
     """Who makes and who reads each set of tensors that must be scaled together, and can be."""
-    if len(list(graph.all_graphs(model.graph))) > 1:
+    if editor.has_branches():
         return
-    family: dict[str, set[str]] = {}
-    for node in model.graph.node:
+    main, ours = editor.graph, {convolution.node for convolution in convolutions}
+    family: dict[ir.Value, set[ir.Value]] = {}
+    fixed = {*main.inputs, *main.outputs, *main.initializers.values()}
+    for node in main:
         if node.op_type in _SCALE_FREE:
-            joined = set().union(*(family.get(n, {n}) for n in (*node.input, node.output[0])))
+            joined = set().union(*(family.get(v, {v}) for v in (*node.inputs, node.outputs[0])))
             family |= dict.fromkeys(joined, joined)
-    ours = {convolution.node.output[0] for convolution in convolutions}
-    others = [
-        n for n in model.graph.node if n.op_type not in _SCALE_FREE and n.output[0] not in ours
-    ]
-    fixed = {v.name for v in (*model.graph.input, *model.graph.output, *model.graph.initializer)}
-    fixed.update(name for node in others for name in node.output)
-    fixed.update(name for node in others if node.op_type != "Shape" for name in node.input)
-    for names in dict.fromkeys(frozenset(family.get(name, {name})) for name in sorted(ours)):
-        makers = [c for c in convolutions if c.node.output[0] in names]
-        readers = [c for c in convolutions if c.node.input[0] in names]
+        elif node not in ours:
+            fixed.update(node.outputs, () if node.op_type == "Shape" else node.inputs)
+    made = sorted((node.outputs[0] for node in ours), key=lambda value: value.name)
+    for values in dict.fromkeys(frozenset(family.get(value, {value})) for value in made):
+        makers = [c for c in convolutions if c.node.outputs[0] in values]
+        readers = [c for c in convolutions if c.node.inputs[0] in values]
         widths = {len(c.bias) for c in makers} | {len(c.input_mean) for c in readers}
-        if readers and len(widths) == 1 and fixed.isdisjoint(names):
+        if readers and len(widths) == 1 and fixed.isdisjoint(values):
             yield makers, readers

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime
-from onnx import GraphProto, TensorProto, helper, numpy_helper
 
 from servetune.accuracy.rules import Rule
 from servetune.backends.onnx import graph
+from servetune.backends.onnx.editing import editing
 from servetune.backends.onnx.graph import Feed, Ranges
 
 _SWITCHES = "quantization_switches"
@@ -35,26 +36,9 @@ def rank_nodes(
     One graph is made in which each rounding has a switch, so that trying a layer costs a run and
     not a build. Weights are scaled per channel and lose little; they are not tried.
     """
-    model = graph.load_model(source)
-    types = graph.infer_types(model)
-    readers = defaultdict(list)
-    for node in graph.weighted_nodes(model):
-        if node.input[0] in ranges and types.get(node.input[0]) == TensorProto.FLOAT:
-            readers[node.input[0]].append(node)
-    if not readers:
-        return []
-    for index, (name, nodes) in enumerate(readers.items()):
-        rounded = _add_rounding(model.graph, name, index, *_grid(*ranges[name], symmetric))
-        for node in nodes:
-            node.input[0] = rounded
-    model.graph.input.append(
-        helper.make_tensor_value_info(_SWITCHES, TensorProto.BOOL, [len(readers)])
-    )
-    names = [[node.name for node in nodes] for nodes in readers.values()]
     path = work / "switches.onnx"
-    graph.save_model(model, path)
-    del model, readers
-
+    if not (names := _write_switches(source, path, ranges, symmetric)):
+        return []
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.disable_quant_qdq", "1")
@@ -74,29 +58,33 @@ def rank_nodes(
     return [name for index in np.argsort(-harm) for name in names[index]]
 
 
-def _grid(low: float, high: float, symmetric: bool) -> tuple[float, int]:
+def _grid(low: float, high: float, symmetric: bool) -> tuple[np.float32, np.uint8]:
     """Scale and zero point."""
     low, high = min(low, 0.0), max(high, 0.0)
     if symmetric:
-        return max(high, -low, 1e-9) / 127, 128
+        return np.float32(max(high, -low, 1e-9) / 127), np.uint8(128)
     scale = max(high - low, 1e-9) / 255
-    return scale, round(-low / scale)
+    return np.float32(scale), np.uint8(round(-low / scale))
 
 
-def _add_rounding(main: GraphProto, name: str, index: int, scale: float, zero: int) -> str:
-    """ONNX Runtime sorts the nodes itself, so they are simply appended."""
-    at = f"rounding_{index}"
-    constants = {"scale": np.float32(scale), "zero": np.uint8(zero), "index": np.int64(index)}
-    main.initializer.extend(
-        numpy_helper.from_array(np.array(v), f"{at}_{k}") for k, v in constants.items()
-    )
-    grid = [f"{at}_scale", f"{at}_zero"]
-    main.node.extend(
-        [
-            helper.make_node("QuantizeLinear", [name, *grid], [f"{at}_q"]),
-            helper.make_node("DequantizeLinear", [f"{at}_q", *grid], [f"{at}_dq"]),
-            helper.make_node("Gather", [_SWITCHES, f"{at}_index"], [f"{at}_on"]),
-            helper.make_node("Where", [f"{at}_on", f"{at}_dq", name], [at]),
-        ]
-    )
-    return at
+def _write_switches(source: Path, target: Path, ranges: Ranges, symmetric: bool) -> list[list[str]]:
+    """Returns the nodes behind each switch. New nodes come last: ONNX Runtime sorts them itself."""
+    model = graph.load_model(source)
+    types, readers = graph.infer_types(model), defaultdict(list)
+    for node in graph.weighted_nodes(model):
+        if node.input[0] in ranges and types.get(node.input[0]) == ir.DataType.FLOAT:
+            readers[node.input[0]].append(node.name)
+    if not readers:
+        return []
+    with editing(model, "rounding") as editor:
+        add, nodes = editor.add, {node.name: node for node in editor.graph}
+        editor.graph.inputs.append(switches := ir.val(_SWITCHES, ir.DataType.BOOL, [len(readers)]))
+        for index, names in enumerate(readers.values()):
+            value = nodes[names[0]].inputs[0]
+            grid = list(map(editor.constant, _grid(*ranges[value.name], symmetric)))
+            rounded = add("DequantizeLinear", add("QuantizeLinear", value, *grid), *grid)
+            chosen = add("Where", add("Gather", switches, editor.constant(index)), rounded, value)
+            for name in names:
+                nodes[name].replace_input_with(0, chosen)
+    graph.save_model(model, target)
+    return list(readers.values())

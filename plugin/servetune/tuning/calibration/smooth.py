@@ -12,11 +12,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
 from servetune.backends.onnx import graph
+from servetune.backends.onnx.editing import Editor, editing
 from servetune.backends.onnx.graph import Feed
-from servetune.backends.onnx.weights import prune, quantizable_nodes
+from servetune.backends.onnx.weights import array, is_plain_matrix, quantizable_nodes
 from servetune.tuning.calibration.balance import levelling_factors
 from servetune.tuning.calibration.scales import channel_peaks
 
@@ -27,38 +28,35 @@ _MOST_COPIES = 2  # of a weight: each reader needs its own, and a loop may have 
 
 def smooth(source: Path, target: Path, feeds: Sequence[Feed], threads: int) -> None:
     """Write a float graph that gives the same answers, with level inputs to its weights."""
-    model = graph.load_model(source)
-    nodes = quantizable_nodes(model, None, ())
-    stored = {tensor.name: tensor for tensor in model.graph.initializer}
-    readers, uses = defaultdict(list), Counter(node.input[1] for node in nodes)
-    for node in nodes:
-        weight = stored[node.input[1]]
-        is_matrix = weight.data_type == TensorProto.FLOAT and len(weight.dims) == 2
-        if is_matrix and uses[weight.name] <= _MOST_COPIES and not graph.integer(node, "transA"):
-            readers[node.input[0]].append(node)
-
-    divisions = []
-    for name, peak in _peaks(source, list(readers), feeds[:_MOST_BATCHES], threads).items():
-        matrices = [_turned(numpy_helper.to_array(stored[n.input[1]]), n) for n in readers[name]]
-        sizes = np.abs(np.hstack(matrices))
-        use = np.sqrt(np.square(sizes / np.maximum(sizes.max(axis=0), 1e-20)).mean(axis=1))
-        factors = levelling_factors(peak, use, _STRENGTH)
-        smoothed, inverse = f"{name}_smoothed", f"{name}_smoothing"
-        model.graph.initializer.append(numpy_helper.from_array(1 / factors, inverse))
-        divisions.append(helper.make_node("Mul", [name, inverse], [smoothed], smoothed))
-        for node, matrix in zip(readers[name], matrices, strict=True):
-            # Under a new name, since other nodes may share the old tensor.
-            node.input[:2] = smoothed, f"{node.output[0]}_smoothed_weight"
-            scaled = _turned(matrix * factors[:, None], node)
-            model.graph.initializer.append(numpy_helper.from_array(scaled, node.input[1]))
-    graph.insert_before_readers(model, divisions)
-    prune(model)
+    with editing(model := graph.load_model(source)) as editor:
+        nodes = quantizable_nodes(editor, None, ())
+        readers, uses = defaultdict(list), Counter(node.inputs[1] for node in nodes)
+        for node in nodes:
+            if is_plain_matrix(node) and uses[node.inputs[1]] <= _MOST_COPIES:
+                readers[node.inputs[0].name].append(node)
+        for name, peak in _peaks(source, list(readers), feeds[:_MOST_BATCHES], threads).items():
+            _level(editor, readers[name], peak)
     graph.save_model(model, target)
 
 
-def _turned(weight: np.ndarray, node: NodeProto) -> np.ndarray:
+def _level(editor: Editor, readers: list[ir.Node], peak: np.ndarray) -> None:
+    matrices = [_turned(array(node.inputs[1]), node) for node in readers]
+    sizes = np.abs(np.hstack(matrices))
+    use = np.sqrt(np.square(sizes / np.maximum(sizes.max(axis=0), 1e-20)).mean(axis=1))
+    factors = levelling_factors(peak, use, _STRENGTH)
+    editor.before, value = readers[0], readers[0].inputs[0]
+    inverse = editor.constant(1 / factors, f"{value.name}_smoothing")
+    smoothed = editor.add("Mul", value, inverse, name=f"{value.name}_smoothed")
+    for node, matrix in zip(readers, matrices, strict=True):
+        # Under a new name, since other nodes may share the old tensor.
+        name = f"{node.outputs[0].name}_smoothed_weight"
+        node.replace_input_with(0, smoothed)
+        node.replace_input_with(1, editor.constant(_turned(matrix * factors[:, None], node), name))
+
+
+def _turned(weight: np.ndarray, node: ir.Node) -> np.ndarray:
     """From the form that the node stores to one with a row for each input channel, and back."""
-    return weight.T if graph.integer(node, "transB") else weight
+    return weight.T if node.attributes.get_int("transB") else weight
 
 
 def _peaks(
