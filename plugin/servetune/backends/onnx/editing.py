@@ -11,6 +11,8 @@ import onnx_ir as ir
 from onnx import ModelProto
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from servetune.errors import ServeTuneError, one_line
+
 
 @contextmanager
 def editing(proto: ModelProto, prefix: str = "edit") -> Iterator[Editor]:
@@ -20,25 +22,21 @@ def editing(proto: ModelProto, prefix: str = "edit") -> Iterator[Editor]:
     """
     editor = Editor(proto, prefix)
     nodes = list(editor.graph.all_nodes())
-    stored = {v: v.const_value for g in editor.model.graphs() for v in g.initializers.values()}
+    inner = [value for graph in editor.graph.subgraphs() for value in graph.initializers.values()]
     try:
         yield editor
         editor.prune()
-        main, weights = proto.graph, editor.graph.initializers
-        kept = {name for name, value in weights.items() if value.const_value is stored.get(value)}
+        main = proto.graph
         for index in reversed(range(len(main.initializer))):
-            if main.initializer[index].name not in kept:
+            if not editor.stored[index].is_initializer():
                 del main.initializer[index]
-        for value in map(weights.pop, list(weights)):
-            if value.name not in kept:
-                ir.serde.serialize_tensor_into(main.initializer.add(), value.const_value)
-                value.const_value = None
         del main.node[:], main.input[:], main.output[:], main.value_info[:]
         del main.metadata_props[:], main.quantization_annotation[:]
+        editor.graph.initializers.clear()  # They are in `main` already.
         ir.serde.serialize_graph_into(main, editor.graph)
     finally:
         # Any one tensor holds all of the proto's memory, and the graph's cycles are freed late.
-        for value in stored:
+        for value in editor.stored + inner:
             value.const_value = None
         for node in nodes:
             node.attributes.clear()
@@ -48,11 +46,16 @@ class Editor:
     """A graph, and ways to add to it. New nodes go just `before` that node, or else last."""
 
     def __init__(self, proto: ModelProto, prefix: str) -> None:
-        self.proto, self._prefix = proto, prefix
-        self.model = ir.from_proto(proto)
-        self.graph = self.model.graph
+        try:
+            self.model = ir.from_proto(proto)
+        except ir.serde.SerdeError as error:
+            reason = one_line(error.__cause__ or error)
+            raise ServeTuneError(f"The graph cannot be read ({reason}). Export it again.") from None
+        self.proto, self.graph, self._prefix = proto, self.model.graph, prefix
         self.before: ir.Node | None = None
-        for value in self.graph.initializers.values():
+        self.stored = [self.graph.initializers[tensor.name] for tensor in proto.graph.initializer]
+        """The value of each of the proto's initializers. Only `constant` may add one."""
+        for value in self.stored:
             if not value.is_graph_input():  # Exporters leave stale entries in `value_info`.
                 value.dtype, value.shape = value.const_value.dtype, value.const_value.shape
 
@@ -70,9 +73,11 @@ class Editor:
 
     def constant(self, values: Any, name: str = "") -> ir.Value:
         """A new initializer, of the type that NumPy gives `values`."""
-        name = name or f"{self._prefix}_constant_{len(self.graph.initializers)}"
-        tensor = ir.tensor(np.asarray(values), name=name)
-        return ir.tape.Tape(self.graph).initializer(tensor)
+        name = name or f"{self._prefix}_constant_{len(self.stored)}"
+        tensor = self.proto.graph.initializer.add()
+        ir.serde.serialize_tensor_into(tensor, ir.tensor(np.asarray(values), name=name))
+        self.stored.append(ir.tape.Tape(self.graph).initializer(ir.from_proto(tensor)))
+        return self.stored[-1]
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """`new` takes the name, the type and the readers of `old`."""
@@ -87,12 +92,15 @@ class Editor:
         """Whether any node has a graph of its own, as If and Loop do."""
         return any(True for _ in self.graph.subgraphs())
 
-    def varying(self, unless: Collection[str] = ()) -> set[ir.Value]:
-        """The inputs, and what is computed from them by other operators than these."""
-        found = {value for value in self.graph.inputs if not value.is_initializer()}
+    def varying(
+        self, unless: Collection[str] = (), also: Collection[str] = ()
+    ) -> dict[ir.Value, None]:
+        """In order, the inputs and all that is computed from them, or by an operator in `also`."""
+        found = dict.fromkeys(value for value in self.graph.inputs if not value.is_initializer())
         for node in self.graph:
-            if node.op_type not in unless and not found.isdisjoint(node.inputs):
-                found.update(node.outputs)
+            follows = node.op_type not in unless and any(value in found for value in node.inputs)
+            if follows or node.op_type in also:
+                found |= dict.fromkeys(node.outputs)
         return found
 
 

@@ -104,8 +104,11 @@ def _restore_weights(converted: ModelProto, source: ModelProto) -> None:
         for weight in [value for value in editor.graph.inputs if value.name in weights]:
             editor.graph.inputs.remove(weight)
             weight.const_value = ir.from_proto(weights[weight.name])
-            editor.graph.register_initializer(weight)
             for node in weight.consumers():
                 cast, to = node.outputs[0], node.attributes.get_int("to")
                 if node.op_type == "Cast" and to in graph.FLOATS and node.graph is editor.graph:
                     editor.replace(cast, editor.constant(array(cast), cast.name))
+                    editor.graph.remove(node, safe=True)
+            if weight.uses() or weight.is_graph_output():
+                editor.replace(weight, editor.constant(array(weight), weight.name))
+            weight.const_value = None  # It would keep the source in memory.

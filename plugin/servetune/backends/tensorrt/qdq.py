@@ -8,6 +8,7 @@ placement is tried too, as the `-modelopt` candidates, where these fail.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 
 import numpy as np
@@ -48,23 +49,17 @@ def insert_qdq(
 
     with editing(model) as editor:
         shortcuts = _shortcuts(editor.graph, chosen, ranges, keep_float)
-        made: dict[str, ir.Value] = {}
-        for node in [node for node in editor.graph if node.name in chosen or node in shortcuts]:
+        pair = functools.cache(functools.partial(_pair, editor, ranges, _LARGEST[precision]))
+        for node in editor.graph:
             editor.before = node
-            dtype = (node.outputs[0] if node in shortcuts else node.inputs[1]).dtype
-            places = (
-                [(shortcuts[node], None)]
-                if node in shortcuts
-                else [(0, None), (1, _channel_axis(node))]
-            )
-            for place, axis in places:
-                value = node.inputs[place]
-                stem = value.name if axis is None else f"{value.name}_axis{axis}"
-                if stem not in made:
-                    scale = _peaks(value, axis, ranges) / _LARGEST[precision]
-                    scale = np.asarray(np.maximum(scale, _SMALLEST_SCALE), dtype.numpy())
-                    made[stem] = _pair(editor, value, stem, scale, axis)
-                node.replace_input_with(place, made[stem])
+            if node.name in chosen:
+                activation, weight = node.inputs[:2]
+                node.replace_input_with(0, pair(activation, weight.dtype, None))
+                node.replace_input_with(1, pair(weight, weight.dtype, _channel_axis(node)))
+            elif (place := shortcuts.get(node)) is not None:
+                node.replace_input_with(
+                    place, pair(node.inputs[place], node.outputs[0].dtype, None)
+                )
 
 
 def retype_as_fp8(model: ModelProto) -> None:
@@ -77,17 +72,21 @@ def retype_as_fp8(model: ModelProto) -> None:
     del model.graph.value_info[:]
 
 
-def _peaks(value: ir.Value, axis: int | None, ranges: Ranges) -> np.ndarray:
-    """The largest size of an activation, or of each channel of a weight."""
-    if axis is None:
-        return np.array(max(map(abs, ranges[value.name])), np.float64)
-    sizes = np.abs(array(value))
-    return sizes.max(axis=tuple(a for a in range(sizes.ndim) if a != axis)).astype(np.float64)
-
-
 def _pair(
-    editor: Editor, value: ir.Value, stem: str, scale: np.ndarray, axis: int | None
+    editor: Editor,
+    ranges: Ranges,
+    largest: float,
+    value: ir.Value,
+    dtype: ir.DataType,
+    axis: int | None,
 ) -> ir.Value:
+    """Quantize and restore an activation, or a weight with a scale for each place on `axis`."""
+    if axis is None:
+        stem, peak = value.name, np.abs(ranges[value.name]).max()
+    else:
+        others = tuple(other for other in range(len(value.shape)) if other != axis)
+        stem, peak = f"{value.name}_axis{axis}", np.abs(array(value)).max(axis=others)
+    scale = np.maximum(peak.astype(np.float64) / largest, _SMALLEST_SCALE).astype(dtype.numpy())
     zero = np.zeros(scale.shape, np.int8)
     grid = editor.constant(scale, f"{stem}_scale"), editor.constant(zero, f"{stem}_zero_point")
     for op, result in (("QuantizeLinear", "quantized"), ("DequantizeLinear", "dequantized")):

@@ -18,7 +18,7 @@ from servetune.backends.onnx import graph
 from servetune.backends.onnx.editing import Editor, editing
 from servetune.backends.onnx.graph import Feed
 from servetune.backends.onnx.weights import array
-from servetune.tuning.calibration.scales import activations
+from servetune.tuning.calibration.scales import observe
 
 _SCALE_FREE = ("Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Relu")
 _STRENGTH = 0.35
@@ -108,15 +108,13 @@ def levelling_factors(peak: np.ndarray, use: np.ndarray, strength: float) -> np.
 def _measure(
     source: Path, convolutions: list[_Convolution], feeds: Sequence[Feed], threads: int
 ) -> None:
-    names = list(dict.fromkeys(convolution.node.inputs[0].name for convolution in convolutions))
+    names = [convolution.node.inputs[0].name for convolution in convolutions]
     means, peaks = defaultdict(list), defaultdict(list)
-    for values in activations(source, names, feeds, threads) if names else ():
-        for name, value in zip(names, values, strict=True):
-            flat = value.reshape(*value.shape[:2], -1)
-            means[name].append(flat.mean(axis=(0, 2)))
-            peaks[name].extend(np.abs(flat).max(axis=2))
-    for convolution in convolutions:
-        name = convolution.node.inputs[0].name
+    for name, value in observe(source, feeds, threads, lambda _: names):
+        flat = value.reshape(*value.shape[:2], -1)
+        means[name].append(flat.mean(axis=(0, 2)))
+        peaks[name].extend(np.abs(flat).max(axis=2))
+    for convolution, name in zip(convolutions, names, strict=True):
         convolution.input_mean = np.mean(means[name], axis=0)
         convolution.input_peak = np.sqrt(np.mean(np.square(peaks[name]), axis=0))
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime
-from onnx import ModelProto, TensorProto, helper
 
 from servetune.backends.onnx import graph
+from servetune.backends.onnx.editing import Editor, editing
 from servetune.backends.onnx.graph import Feed
 from servetune.backends.onnx.weights import has_range
 from servetune.errors import ServeTuneError, one_line
@@ -20,6 +20,7 @@ from servetune.tuning.calibration.sets import CalibrationSet
 
 METHODS = ("max", "entropy", "percentile")
 _FLOAT_MAX = float(np.finfo(np.float32).max)
+_WITH_BRANCHES = ("If", "Loop", "Scan", "SequenceMap")  # These read more than their inputs.
 
 
 def collect_ranges(
@@ -41,10 +42,9 @@ def collect_ranges(
         calibration = CalibrationSet.from_feeds(calibration)
     calibration = calibration.screened()
     path = Path(onnx_path)
-    ranges = _extremes(_Probe(path, threads), calibration)
+    ranges = _extremes(path, calibration, threads)
     if method != "max":
-        probe = _Probe(path, threads)
-        for name, histogram in _histograms(probe, calibration, ranges).items():
+        for name, histogram in _histograms(path, calibration, threads, ranges).items():
             edge = histogram.entropy() if method == "entropy" else histogram.percentile(percentile)
             low, high = ranges[name]
             ranges[name] = (min(max(low, -edge), edge), max(min(high, edge), -edge))
@@ -63,117 +63,90 @@ def check_method(method: str, percentile: float) -> None:
         )
 
 
-def activations(
-    path: Path, names: list[str], feeds: Iterable[Feed], threads: int | None
-) -> Iterator[list[np.ndarray]]:
-    """The values of these FP32 tensors, for one batch after another."""
-    return _Probe(path, threads).run(names, feeds)
+def observe(
+    path: Path,
+    feeds: Iterable[Feed],
+    threads: int | None,
+    choose: Callable[[Editor], Iterable[str]],
+    reduce: Callable[[Editor, ir.Value], ir.Value] = lambda _, value: value,
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The name and the FP32 values of each chosen tensor, for one batch after another.
 
-
-def channel_peaks(
-    path: Path, names: list[str], feeds: Iterable[Feed], threads: int | None
-) -> Iterator[list[np.ndarray]]:
-    """The largest size in each channel (the last axis) of these FP32 tensors, batch by batch.
-
-    They are reduced in the graph, so that they are not all held at once. That takes opset 18.
+    What `reduce` adds to a private copy of the graph spares holding all of the tensors at once.
     """
-    probe = _Probe(path, threads)
-    rows = probe.add("Constant", value_ints=[0])
-    flat = [probe.add("Abs", probe.add("Flatten", name, axis=-1)) for name in names]
-    return probe.run([probe.add("ReduceMax", sizes, rows, keepdims=0) for sizes in flat], feeds)
+    model = graph.load_model(path, weights=False)
+    graph.infer_types(model)
+    with editing(model, "servetune_probe") as editor:
+        values, results = ir.convenience.create_value_mapping(editor.graph), {}
+        for name in dict.fromkeys(choose(editor)):
+            if (value := values[name]).dtype != ir.DataType.FLOAT:
+                value = editor.add("Cast", value, to=ir.DataType.FLOAT)
+            result = reduce(editor, value)
+            results[name], result.dtype = result.name, ir.DataType.FLOAT
+            if not result.is_graph_output():
+                editor.graph.outputs.append(result)
+    if not results:
+        return
+    wanted, serialized = [spec.name for spec in graph.inputs(model)], model.SerializeToString()
+    del model, editor
+    subject = f"{path}"
+    try:
+        session = _session(serialized, path.parent, threads)
+        del serialized
+        for index, feed in enumerate(feeds):
+            subject = f"Calibration batch {index}"
+            given = {name: feed[name] for name in wanted if name in feed}
+            yield from zip(results, session.run(list(results.values()), given), strict=True)
+    except ServeTuneError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise ServeTuneError(
+            f"{subject} does not run in ONNX Runtime on the CPU, as calibration needs "
+            f"({one_line(error)}). Check it against the model's inputs and operators."
+        ) from error
 
 
-class _Probe:
-    """A private copy of the graph, with extra outputs that look at its activations."""
-
-    def __init__(self, path: Path, threads: int | None) -> None:
-        self.model: ModelProto = graph.load_model(path, weights=False)
-        self._path, self._threads = path, threads
-        self._types = graph.infer_types(self.model)
-
-    def activations(self) -> list[str]:
-        """The float tensors that depend on an input."""
-        varying = dict.fromkeys(spec.name for spec in graph.inputs(self.model))
-        for node in self.model.graph.node:
-            branches = any(attribute.HasField("g") for attribute in node.attribute)
-            if branches or any(name in varying for name in node.input):
-                varying |= dict.fromkeys(node.output)
-        return [name for name in varying if self._types.get(name) in graph.FLOATS]
-
-    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
-        """Add a node, and return the name of its result."""
-        name = f"servetune_probe_{len(self.model.graph.node)}"
-        self.model.graph.node.append(helper.make_node(op, inputs, [name], name, **attributes))
-        return name
-
-    def as_float(self, name: str) -> str:
-        if self._types.get(name) == TensorProto.FLOAT:
-            return name
-        return self.add("Cast", name, to=TensorProto.FLOAT)
-
-    def run(self, names: list[str], feeds: Iterable[Feed]) -> Iterator[list[np.ndarray]]:
-        """The values of these float tensors, for one batch after another."""
-        known = {value.name for value in self.model.graph.output}
-        self.model.graph.output.extend(
-            helper.make_tensor_value_info(name, TensorProto.FLOAT, None)
-            for name in names
-            if name not in known
-        )
-        wanted = [spec.name for spec in graph.inputs(self.model)]
-        subject = f"{self._path}"
-        try:
-            session = self._session()
-            for index, feed in enumerate(feeds):
-                subject = f"Calibration batch {index}"
-                yield session.run(names, {name: feed[name] for name in wanted if name in feed})
-        except ServeTuneError:
-            raise
-        except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise ServeTuneError(
-                f"{subject} does not run in ONNX Runtime on the CPU, as calibration needs "
-                f"({one_line(error)}). Check it against the model's inputs and operators."
-            ) from error
-
-    def _session(self) -> onnxruntime.InferenceSession:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = self._threads or 0
-        options.log_severity_level = 4
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        options.enable_mem_pattern = False  # It would keep a plan for each shape.
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(self._path.parent)
-        )
-        serialized = self.model.SerializeToString()
-        self.model = ModelProto()
-        return onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
+def _session(model: bytes, folder: Path, threads: int | None) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or 0
+    options.log_severity_level = 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.enable_mem_pattern = False  # It would keep a plan for each shape.
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(folder)
+    )
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def _extremes(probe: _Probe, feeds: Iterable[Feed]) -> dict[str, tuple[float, float]]:
-    names = probe.activations()
-    if not names:
-        return {}
-    ends = [
-        probe.add(op, tensor, keepdims=0)
-        for tensor in map(probe.as_float, names)
-        for op in ("ReduceMin", "ReduceMax")
-    ]
-    low, high = np.full(len(names), np.inf), np.full(len(names), -np.inf)
-    for values in probe.run(ends, feeds):
-        low, high = np.fmin(low, values[0::2]), np.fmax(high, values[1::2])
-    low, high = (np.clip(end, -_FLOAT_MAX, _FLOAT_MAX) for end in (low, high))
+def _extremes(
+    path: Path, feeds: Iterable[Feed], threads: int | None
+) -> dict[str, tuple[float, float]]:
+    def activations(editor: Editor) -> list[str]:
+        return [v.name for v in editor.varying(also=_WITH_BRANCHES) if v.dtype in graph.FLOATS]
+
+    def ends(editor: Editor, value: ir.Value) -> ir.Value:
+        both = (editor.add(op, value) for op in ("ReduceMin", "ReduceMax"))
+        return editor.add("Concat", *(editor.add("Flatten", end, axis=0) for end in both), axis=1)
+
+    found: dict[str, tuple[float, float]] = {}
+    for name, values in observe(path, feeds, threads, activations, ends):
+        low, high = np.clip(values[0], -_FLOAT_MAX, _FLOAT_MAX)
+        least, most = found.get(name, (_FLOAT_MAX, -_FLOAT_MAX))
+        found[name] = float(np.fmin(least, low)), float(np.fmax(most, high))
     # A tensor that was always empty or NaN has no range.
-    return {n: (float(a), float(b)) for n, a, b in zip(names, low, high, strict=True) if a <= b}
+    return {name: (low, high) for name, (low, high) in found.items() if low <= high}
 
 
-def _histograms(probe: _Probe, feeds: Iterable[Feed], ranges: graph.Ranges) -> dict[str, Histogram]:
-    histograms = {
-        name: Histogram(max(map(abs, ranges[name])))
-        for name in (node.input[0] for node in graph.weighted_nodes(probe.model))
-        if has_range(ranges, name) and any(ranges[name])
-    }
-    if histograms:
-        magnitudes = [probe.add("Abs", probe.as_float(name)) for name in histograms]
-        for values in probe.run(magnitudes, feeds):
-            for histogram, tensor in zip(histograms.values(), values, strict=True):
-                histogram.add(tensor)
+def _histograms(
+    path: Path, feeds: Iterable[Feed], threads: int | None, ranges: graph.Ranges
+) -> dict[str, Histogram]:
+    def rounded(editor: Editor) -> list[str]:
+        names = (node.input[0] for node in graph.weighted_nodes(editor.proto))
+        return [name for name in names if has_range(ranges, name) and any(ranges[name])]
+
+    histograms = {}
+    for name, values in observe(path, feeds, threads, rounded):
+        if name not in histograms:
+            histograms[name] = Histogram(max(map(abs, ranges[name])))
+        histograms[name].add(np.abs(values))
     return histograms

@@ -19,7 +19,7 @@ from servetune.backends.onnx.editing import Editor, editing
 from servetune.backends.onnx.graph import Feed
 from servetune.backends.onnx.weights import array, is_plain_matrix, quantizable_nodes
 from servetune.tuning.calibration.balance import levelling_factors
-from servetune.tuning.calibration.scales import channel_peaks
+from servetune.tuning.calibration.scales import observe
 
 _STRENGTH = 0.5
 _MOST_BATCHES = 64
@@ -63,9 +63,13 @@ def _peaks(
     source: Path, names: list[str], feeds: Sequence[Feed], threads: int
 ) -> dict[str, np.ndarray]:
     """The largest size in each channel of each tensor that holds data."""
+
+    def largest(editor: Editor, value: ir.Value) -> ir.Value:
+        sizes = editor.add("Abs", editor.add("Flatten", value, axis=-1))
+        return editor.add("ReduceMax", sizes, editor.constant([0]), keepdims=0)  # takes opset 18
+
     peaks: dict[str, np.ndarray] = {}
-    for values in channel_peaks(source, names, feeds, threads) if names else ():
-        for name, peak in zip(names, values, strict=True):
-            if 0 <= peak.max() < graph.MASK_LEVEL:
-                peaks[name] = np.maximum(peak, peaks.get(name, peak))
+    for name, peak in observe(source, feeds, threads, lambda _: names, largest):
+        if 0 <= peak.max() < graph.MASK_LEVEL:
+            peaks[name] = np.maximum(peak, peaks.get(name, peak))
     return peaks
