@@ -145,9 +145,7 @@ class Adopter:
             result = _spot_check(loaded, self._replayed(state))
         if result is None and recent and state.fallbacks:
             state.probes.clear()  # all were turned away: have the next calls recorded instead
-        return (
-            None if result is None else Live(engine.id, loaded, result, loaded.route.speedup or 1.0)
-        )
+        return None if result is None else Live(engine.id, loaded, result)
 
     def _replayed(self, state: SignatureState) -> list[Probe]:
         """The original's answers, here and now, to stored samples."""
