@@ -21,7 +21,6 @@ import torch
 
 from benchmarks.worker import NAME, Worker
 from benchmarks.workloads import Workload, add_arguments, record, work_folder
-from servetune.backends.runner import IN_REQUEST
 from servetune.control import operations
 from servetune.control.status import model_status
 from servetune.model.structure import build
@@ -80,7 +79,7 @@ def swap_stall(worker: Worker) -> dict[str, float]:
     """Milliseconds by which the slowest call passes the median: during swaps, and with none."""
 
     def request() -> None:
-        with IN_REQUEST:
+        with worker.tuner.board.request():
             worker.tuned(worker.calls[0])
 
     def longest(meanwhile: Callable[[], Any]) -> tuple[float, float]:

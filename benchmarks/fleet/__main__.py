@@ -20,7 +20,8 @@ import torch
 from benchmarks.fleet.services import BUCKET, S3Server, why_not
 from benchmarks.matrix.handlers import network
 from servetune.hosts.torchserve.archives import make_archive
-from servetune.serving.tuner import Deployment, Tuner
+from servetune.hosts.torchserve.user_handler import fresh_context, host_of
+from servetune.serving.tuner import Tuner
 
 _CALLS_A_SECOND = 20
 _SECONDS = 240  # two periods of collecting
@@ -33,9 +34,9 @@ class Replica:
     def __init__(self, folder: Path, name: str) -> None:
         torch.manual_seed(0)
         self.model, self.count = network.Network().eval(), Counter()
-        self.tuner = Tuner(
-            Deployment("m", "1", folder), [SimpleNamespace(model=self.model)], _SETTINGS, BUCKET
-        )
+        context = fresh_context("m", folder, None, 1)
+        context.model_yaml_config = {"servetune": _SETTINGS}
+        self.tuner = Tuner(host_of(context, [SimpleNamespace(model=self.model)]), BUCKET)
         self.tuner.heartbeat = self.tuner.heartbeat.but(replica=name)
         with self.tuner.model.store.documents.blobs._client() as client:
             client.meta.events.register("before-send.s3", self._sending)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from servetune.accuracy.verdict import DECISIVE_ROWS, RULES
 from servetune.data import Data
+from servetune.hosting import Loader
 from servetune.machine import usable_cores
 from servetune.settings import Settings
 from servetune.store.manifests import ORIGINAL, Artifact, Current
@@ -225,7 +226,7 @@ def _span(seconds: float) -> str:
     return f"{seconds / 60:.0f} minutes" if seconds >= 120 else f"{seconds:.0f} seconds"
 
 
-class Job(Data):
+class Job(Data, extra="allow"):
     """All that a builder is told: the order, and where and how the worker runs the model."""
 
     id: str
@@ -248,13 +249,13 @@ class Job(Data):
     """By module: what the handler spends outside it, in units of the original's time."""
     outputs: tuple[str, ...] | None = None
     """The names of the outputs of all the modules, if each has been called."""
+    loader: Loader = Loader(function="servetune.hosts.torchserve.user_handler:load")
+    """A worker of release 0.1.0 names none, and has the loader's data in extra fields."""
     model_dir: str
-    gpu_id: int | None
-    batch_size: int | None
     python_path: tuple[str, ...]
     parent: int
     archive: Artifact | None = None
-    """Set if the builder is on another node, where it stands in for `model_dir`."""
+    """`model_dir`, packed. Set if the builder is on another node, whose only GPU is its own."""
 
     @property
     def build_threads(self) -> int:

@@ -50,8 +50,8 @@ def test_close_calls_stay_within_their_share_and_are_the_closest(seed, share, sp
 def test_the_rest_of_the_handler_is_in_units_of_the_originals_time(monkeypatch):
     monkeypatch.setattr("time.perf_counter", iter([0.0, 5.0]).__next__)
     stopwatch = Stopwatch()
-    with stopwatch:
-        stopwatch.laps += [("model", 0.5, 4.0), ("model", 0.5, 12.0)]
+    with stopwatch.timing() as laps:
+        laps += [("model", 0.5, 4.0), ("model", 0.5, 12.0)]
     assert stopwatch.rest() == {"model": 0.5}
 
 

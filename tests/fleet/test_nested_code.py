@@ -35,9 +35,9 @@ def start(rig):
     def make(files, baked=None, **options):
         from support import rig as rigs
 
-        def tuner(deployment, *others, real=rigs.Tuner):
-            write(deployment.model_dir, files)
-            return real(deployment, *others)
+        def tuner(host, *others, real=rigs.Tuner):
+            write(host.folder, files)
+            return real(host, *others)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(rigs, "Tuner", tuner)
@@ -72,7 +72,7 @@ def test_other_files_leave_the_released_id(start):
         }
     )
     tuner, target = worker.tuner, worker.tuner.target
-    top = code_digest({"model": worker.model}, tuner.deployment.model_dir)
+    top = code_digest({"model": worker.model}, tuner.host.folder)
     released = digest(target.weights, top, [sorted(tuner.interceptors[0].watch.attributes.items())])
     assert target.id == digest(released, target.hardware, tuner.settings.gated_under())
 

@@ -114,9 +114,10 @@ def test_hooks_training_mode_and_bypass_go_to_the_original_while_they_last(bert)
     bert.call(**bert.make_call()[1])
     bert.model.eval()
     assert bert.answered_by == "original"
-    bert.tuner.board.bypass = True
-    assert bert.check() == "original"
-    bert.tuner.board.bypass = False
+    answered = []
+    with bert.tuner.board.request(answered.append, bypass=True):
+        bert.check()
+    assert not answered
     assert bert.check() != "original"
 
 

@@ -43,9 +43,9 @@ def test_accuracy_is_spent_only_on_time_that_the_handler_saves(
 def test_the_worker_tells_the_builder_how_much_of_the_handler_is_the_module(rig):
     worker = rig("Smooth", min_samples=20)
     for _ in range(20):
-        with worker.tuner.board.stopwatch:
+        with worker.tuner.board.request():
             worker.call(*worker.make_call()[0])
-            assert worker.tuner.board.stopwatch.laps[0][0] == "model"
+            assert worker.tuner.board.shared.laps[0][0] == "model"
     worker.step()
     assert worker.jobs[0].rest["model"] > 0
 

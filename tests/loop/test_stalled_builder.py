@@ -1,6 +1,5 @@
 """A builder whose handler waits, in `initialize`, for a lock that the worker holds."""
 
-import json
 import subprocess
 import sys
 import time
@@ -28,13 +27,8 @@ def is_free(lock):
 
 
 def test_it_lets_other_builders_go_first_and_says_what_to_change(rig, tmp_path):
-    worker = rig("Text", process=True)
-    folder = worker.handler_file.parent
+    worker = rig("Text", process=True, config={"startupTimeout": 5})
     worker.handler_file.write_text(WAITS.format(lock=str(tmp_path / "model.lock")))
-    (folder / "config.yaml").write_text("startupTimeout: 5")
-    (folder / "MAR-INF/MANIFEST.json").write_text(
-        json.dumps({"model": {"configFile": "config.yaml"}})
-    )
     with FileLock(tmp_path / "model.lock"):
         worker.send()
         status = worker.until(lambda status: "stalled" in status["why"], 90)

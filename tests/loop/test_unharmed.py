@@ -5,8 +5,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from servetune.hosting import Host, Loader
 from servetune.model.watch import HOOKED, Watch
-from servetune.serving.tuner import Deployment, Tuner
+from servetune.serving.tuner import Tuner
+from servetune.settings import parse_settings
+
+
+def tuner_of(holder, section, folder):
+    unused = Loader(function="")
+    return Tuner(Host("m", "1", folder, [holder], lambda: parse_settings(section), unused), folder)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +55,11 @@ def test_dropout_that_shows_only_in_a_recorded_answer_is_named(rig, monkeypatch)
 def test_the_worker_sees_it_and_builds_nothing(rig, model, reason):
     worker = rig(model)
     worker.send()
-    assert reason in worker.status()["why"] and not worker.jobs
+    status = worker.status()
+    assert reason in status["why"] and not worker.jobs
+    (refusal,) = status["refusals"]
+    assert reason in refusal["what"] and (refusal["kind"], refusal["where"]) == ("module", "model")
+    assert refusal["remedy"] and status["why"].endswith(refusal["remedy"])
     stored = b"".join(path.read_bytes() for path in worker.home.rglob("*") if path.is_file())
     assert b"private sentence" not in stored
 
@@ -114,8 +125,11 @@ def test_oversized_calls_are_said_and_do_not_end_recording(rig):
     worker = rig("Classifier", max_samples=200)
     worker.send(2, batch=300)
     assert "larger than servetune.max_samples" in worker.status()["why"]
+    assert [(r["kind"], r["where"]) for r in worker.status()["refusals"]] == [
+        ("setting", "max_samples")
+    ]
     worker.send(250)
-    assert worker.jobs
+    assert worker.jobs and not worker.status()["refusals"]
 
 
 def test_a_replaced_module_is_said(tuned, monkeypatch):
@@ -131,17 +145,18 @@ def test_a_replaced_module_is_said(tuned, monkeypatch):
     [({}, "no torch.nn.Module"), ({"min_sample": 3}, "Did you mean min_samples?")],
 )
 def test_nothing_to_tune_and_bad_settings_are_said(tmp_path, section, reason):
-    tuner = Tuner(Deployment("m", "1", tmp_path), [SimpleNamespace(model=len)], section, tmp_path)
+    tuner = tuner_of(SimpleNamespace(model=len), section, tmp_path)
     tuner.keep()
     tuner.follow()
-    assert reason in tuner.model.heartbeats()[0].problem
+    (beat,) = tuner.model.heartbeats()
+    assert reason in beat.problem and reason in beat.refusal.what and beat.refusal.remedy
 
 
 def test_modules_are_found_and_selected(tmp_path):
     def paths(**section):
         first, second = (torch.nn.Sequential(torch.nn.Linear(2, 2)) for _ in range(2))
         holder = SimpleNamespace(a=first, again=first[0], pipe=SimpleNamespace(parts={"b": second}))
-        tuner = Tuner(Deployment("m", "1", tmp_path), [holder], section, tmp_path)
+        tuner = tuner_of(holder, section, tmp_path)
         return tuner.board.off or [interceptor.path for interceptor in tuner.interceptors]
 
     assert paths() == ["a", "pipe.parts.b"]

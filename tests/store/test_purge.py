@@ -96,7 +96,7 @@ def test_a_number_among_the_arguments_goes_with_the_samples(rig):
     (signature,) = worker.home.rglob("signature.json")
     assert b"987654321987" in signature.read_bytes()
     worker.order(operations.purge)
-    for recorder in worker.tuner._recorders.values():
+    for recorder in worker.tuner.recorders.all:
         recorder._list()
     assert not signature.exists()
 

@@ -11,8 +11,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from servetune.control.status import model_status
+from servetune.hosts.torchserve.user_handler import host_of
 from servetune.model.discovery import find_modules
-from servetune.serving.tuner import Deployment, Tuner
+from servetune.serving.tuner import Tuner
 from servetune.tuning.builder import run_tasks
 from servetune.tuning.candidates import Candidates
 from servetune.tuning.job.journal import Journal
@@ -42,7 +43,8 @@ class Rig:
 
     A build runs the real builder's steps in this process, which saves importing torch again.
     With `process=True` it is a real builder process. `model` names a module of the zoo, or is a
-    function that makes a handler. `files` is a folder to add to the model's.
+    function that makes a handler. `files` is a folder to add to the model's. `config` is the
+    rest of the model config, and `host` makes another host of TorchServe's.
     """
 
     def __init__(
@@ -56,6 +58,8 @@ class Rig:
         process=False,
         version="1.0",
         files=None,
+        config=None,
+        host=lambda host: host,
         **settings,
     ):
         self.home, self.device, self._kind, self._seed = home, device, model, seed
@@ -70,9 +74,15 @@ class Rig:
             self.model, self.plain = self.holder.model, self.make_holder().model
         self.draw = torch.Generator().manual_seed(int(folder.name[-1], 36))
         section = {"handler": "rig_handler.py"} | QUICK | settings
-        self.tuner = Tuner(Deployment("m", version, folder), [self.holder], section, home)
+        context = SimpleNamespace(
+            model_name="m",
+            manifest={"model": {"modelVersion": version}},
+            model_yaml_config={"servetune": section, **(config or {})},
+            system_properties={"model_dir": folder},
+        )
+        self.tuner = Tuner(host(host_of(context, [self.holder])), home)
         self.answered_by = None
-        self.tuner.board.announce = lambda engine: setattr(self, "answered_by", engine)
+        self.tuner.board.shared.announce = lambda engine: setattr(self, "answered_by", engine)
         self.jobs = []
         if not process:
             self.tuner.launcher.start = lambda job, log: self.jobs.append(job)
@@ -88,7 +98,7 @@ class Rig:
         return self.tuner.target.store
 
     def status(self):
-        return model_status(f"m/{self.tuner.deployment.version}", self.home)
+        return model_status(f"m/{self.tuner.host.version}", self.home)
 
     def make_call(self, **shape):
         call = getattr(zoo.kind(self._kind), "call", zoo.Text.call)(self.draw, **shape)

@@ -1,17 +1,37 @@
-"""A worker's heartbeat: what it says of the calls, and when it is written."""
+"""A worker's heartbeat: what it says, and when it is written."""
 
 from __future__ import annotations
 
+import os
+import time
+import uuid
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
+from servetune.data import digest
+from servetune.errors import Refusal
+from servetune.hosting import Host
+from servetune.machine import Process
+from servetune.model.watch import CHANGED, HOOKED, TRAINING
+from servetune.serving.adopter import Adopter
+from servetune.serving.faults import Faults
+from servetune.serving.follower import Follower
 from servetune.serving.interceptor import Interceptor
-from servetune.serving.recorder import Recorder
+from servetune.serving.recorder import Recorders
 from servetune.store.records import Heartbeat
 from servetune.store.store import ModelStore
 
 _UNCHANGED_EVERY = 10.0
 _URGENT = ("target", "engine", "reloads", "followed", "purges", "problem")
+_REPLACED = Refusal(
+    "module", "the handler replaced its module after initialize", "Keep the one that it loads."
+)
+_REMEDIES = {
+    CHANGED: "Load every weight in initialize, and change none afterwards.",
+    HOOKED: "Remove them, or name a part that has none in servetune.modules.",
+    TRAINING: "Engines answer only in eval mode.",
+}
 
 
 class HeartbeatWriter:
@@ -29,14 +49,22 @@ class HeartbeatWriter:
             model.beat(beat)
 
 
-def _passed(interceptors: Sequence[Interceptor]) -> Counter[str]:
-    return sum((Counter(dict(i.passed)) for i in interceptors), Counter())
+def first(host: Host) -> Heartbeat:
+    return Heartbeat(
+        id=uuid.uuid4().hex[:12],
+        process=Process.current(),
+        started=time.time(),
+        seen=0.0,
+        version=host.version,
+        replica=digest(Process.current().namespace, os.getppid(), length=8),
+        model_dir=str(host.folder),
+    )
 
 
 def counted(beat: Heartbeat, interceptors: Sequence[Interceptor]) -> Heartbeat:
     """The heartbeat, with who has answered the calls so far."""
     states = [state for i in interceptors for state in list(i.states.values())]
-    passed = _passed(interceptors)
+    passed = sum((Counter(dict(i.passed)) for i in interceptors), Counter[str]())
     return beat.but(
         calls=passed.total() + sum(state.calls for state in states),
         engine_calls=sum(state.engine_calls for state in states),
@@ -44,15 +72,52 @@ def counted(beat: Heartbeat, interceptors: Sequence[Interceptor]) -> Heartbeat:
     )
 
 
-def obstacle(
-    interceptors: Sequence[Interceptor], recorders: Iterable[Recorder], calls: int
-) -> str | None:
-    """Why no engine can answer most of the `calls`, however long one waits."""
-    lasting = [i.watch.lasting for i in interceptors]
-    if lasting and all(lasting):
-        return lasting[0]
-    blocked = _passed(interceptors)
-    for recorder in recorders:
+def following(beat: Heartbeat, adopter: Adopter, follower: Follower, faults: Faults) -> Heartbeat:
+    """The heartbeat, with the engine that serves, and any trouble with it or with the store."""
+    followed = adopter.followed  # read first, so that it vouches for the rest
+    engine, problem = adopter.engine, adopter.problem
+    for activity in ("reading the store", "storing samples", "planning a build"):
+        if not problem and (fault := faults.latest.get(activity)):
+            problem = f"{activity.capitalize()} failed: {fault}"
+    if not problem and follower.lost and engine:
+        problem = f"The store has lost engine {engine.id}. It serves on until another is built."
+    return beat.but(
+        followed=followed,
+        engine=engine and engine.id,
+        reloads=adopter.reloads,
+        purges=follower.purges or 0,
+        problem=problem,
+        refusal=None,
+        shadow_rows=follower.shadow.rows,
+        shadow_figures=follower.shadow.figures,
+    )
+
+
+def refused(
+    beat: Heartbeat, interceptors: Sequence[Interceptor], recorders: Recorders, replaced: bool
+) -> Heartbeat:
+    """The heartbeat, with why no engine can answer most of its calls, however long one waits."""
+    blocked: Counter[Refusal] = Counter()
+    for interceptor in interceptors:
+        blocked.update(
+            {_refusal(interceptor, why): n for why, n in dict(interceptor.passed).items()}
+        )
+    for recorder in recorders.all:
         if recorder.obstacle:
             blocked[recorder.obstacle] += recorder.state.calls
-    return blocked.most_common(1)[0][0] if blocked.total() > calls / 2 else None
+    lasting = [_refusal(i, reason) for i in interceptors if (reason := i.watch.lasting)]
+    if replaced:
+        found = _REPLACED
+    elif len(lasting) == len(interceptors):
+        found = lasting[0]
+    elif blocked.total() > beat.calls / 2:
+        found = blocked.most_common(1)[0][0]
+    else:
+        return beat
+    sentence = replace(found, what=f"{found.what[0].upper()}{found.what[1:]}.")
+    return beat.but(problem=f"Not tuned: {found.what}. {found.remedy}", refusal=sentence)
+
+
+def _refusal(interceptor: Interceptor, reason: str) -> Refusal:
+    remedy = _REMEDIES.get(reason, "Set it once, in initialize.")  # it names an attribute
+    return interceptor.refusals.get(reason) or Refusal("module", reason, remedy, interceptor.path)

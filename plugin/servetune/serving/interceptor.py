@@ -6,7 +6,7 @@ import functools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from dataclasses import replace
 from random import Random
 from typing import Any, NamedTuple
 
@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from servetune.backends.runner import Declined
+from servetune.errors import Refusal
 from servetune.model import structure
 from servetune.model.discovery import unwrapped
 from servetune.model.structure import build, flatten, flatten_call
 from servetune.model.watch import Watch
-from servetune.serving.faults import Faults
 from servetune.serving.gradients import differentiable
 from servetune.serving.signature_state import Capture, Live, SignatureState, capture, copies
-from servetune.serving.stopwatch import Stopwatch
+from servetune.serving.switchboard import Request, Switchboard
 from servetune.traffic.drift import CLOSE_CALL
 from servetune.traffic.layout import Shapes
 from servetune.traffic.signature import Signature
@@ -30,6 +30,8 @@ ENGINE_ERROR = "engine error"
 NO_ENGINE = "no engine"
 MAX_SIGNATURES = 32
 
+_GRADIENTS = "the handler needs gradients of the module's inputs"
+_TENSORS_ONLY = "Name a part of it that takes only tensors and constants in servetune.modules."
 _MOST_FAVOURED = 20  # an odd call is at most this much more likely to get a shadow check
 _MISS_WEIGHT = 16  # a call that was turned away is this much more likely to be recorded
 
@@ -45,20 +47,6 @@ class _Miss(NamedTuple):
     weight: float
 
 
-class Switchboard:
-    """What all the interceptors of a worker share with its handler."""
-
-    def __init__(self) -> None:
-        self.faults = Faults()
-        self.off: str | None = None
-        """Why every call goes straight to the original."""
-        self.bypass = False
-        self.close_calls = 0.0
-        self.stopwatch = Stopwatch()
-        self.announce: Callable[[str], None] | None = None
-        """Told the id of an engine that has answered."""
-
-
 class Interceptor:
     def __init__(self, path: str, module: nn.Module, device: torch.device, board: Switchboard):
         self._forward = module.forward
@@ -68,14 +56,14 @@ class Interceptor:
         self._checks_late = device.type == "cuda"
         """Whether the module is checked while the engine runs, when that costs no time."""
         self._changed: str | None = None
-        self._speedup = 1.0
-        """Of whoever answered last."""
         self._parameters = list(module.parameters())
         self._random = Random().random  # the handler's own random numbers stay as they were
         self.states: dict[object, SignatureState] = {}
         """By structure and autocast state."""
         self.passed: defaultdict[str, int] = defaultdict(int)
         """Calls that were given no signature, by reason."""
+        self.refusals: dict[str, Refusal] = {}
+        """By reason, for those that lie in the call."""
 
     def install(self) -> None:
         vars(self.module)["forward"] = self
@@ -90,30 +78,33 @@ class Interceptor:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self._forward(*args, **kwargs)
-        if (laps := self._board.stopwatch.laps) is None:
-            return self._answer(args, kwargs)
-        self._speedup, started = 1.0, time.perf_counter()
-        result = self._answer(args, kwargs)
-        with self._board.faults.border("timing"):
-            self._synchronized()
-        laps.append((self.path, time.perf_counter() - started, self._speedup))
+        board = self._board
+        request = board.own.get(board.shared)
+        if request.laps is None:
+            return self._answer(request, args, kwargs)
+        call, started = replace(request), time.perf_counter()
+        result = self._answer(call, args, kwargs)
+        with board.faults.border("timing"):
+            if self._may_read():
+                self._synchronize()
+        request.laps.append((self.path, time.perf_counter() - started, call.speedup))
         return result
 
-    def _synchronized(self) -> bool:
+    def _may_read(self) -> bool:
         """False while the handler captures a CUDA graph, when no value can be read."""
-        if self._checks_late:
-            if torch.cuda.is_current_stream_capturing():
-                return False
-            torch.cuda.current_stream(self._device).synchronize()
-        return True
+        return not (self._checks_late and torch.cuda.is_current_stream_capturing())
 
-    def _answer(self, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _synchronize(self) -> None:
+        if self._checks_late:
+            torch.cuda.current_stream(self._device).synchronize()
+
+    def _answer(self, request: Request, args: Any, kwargs: dict[str, Any]) -> Any:
         miss = None
         try:
             tensors: list[Tensor] = []
-            state = self._state(args, kwargs, tensors)
+            state = None if request.bypass else self._state(args, kwargs, tensors)
             if state is not None:
-                result = self._route(state, tensors)
+                result = self._route(request, state, tensors)
                 if type(result) is not _Miss:
                     return result
                 miss = result
@@ -133,9 +124,9 @@ class Interceptor:
         state, inputs, weight = miss.state, miss.inputs, miss.weight
         outputs: list[Tensor] = []
         node = flatten(result, outputs)
-        if (decisions := state.decisions) and decisions.suits(outputs) and self._synchronized():
+        if (decisions := state.decisions) and decisions.suits(outputs) and self._may_read():
             fetched = decisions.fetch(tensors, outputs)
-            self._synchronized()
+            self._synchronize()
             weight *= state.weigh(decisions.read(fetched))
             if not inputs and state.has_room and state.wants(miss.draw, weight):
                 inputs = copies(tensors)  # if the module changed them, no engine will be built
@@ -148,10 +139,9 @@ class Interceptor:
     def _state(
         self, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
     ) -> SignatureState | None:
-        board = self._board
-        if board.bypass or torch._C._get_tracing_state():
+        if torch._C._get_tracing_state():
             return None
-        state: SignatureState | str | None = board.off
+        state: SignatureState | str | None = self._board.off
         if state is None and (self._changed or not self._checks_late):
             state = self._check()
         if state is None:
@@ -160,7 +150,7 @@ class Interceptor:
             key = flatten_call(args, kwargs, tensors), autocast
             state = self.states.get(key) or self._open(*key)
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-                state = "the handler needs gradients of the module's inputs"
+                state = self._refuse(_GRADIENTS, "Call it under torch.no_grad(), if it needs none.")
         if isinstance(state, str):
             self.passed[state] += 1
             return None
@@ -170,19 +160,27 @@ class Interceptor:
         reason = self._changed = self.watch.check()
         return reason
 
+    def _refuse(self, reason: str, remedy: str) -> str:
+        if reason not in self.refusals:
+            self.refusals[reason] = Refusal("module", reason, remedy, self.path)
+        return reason
+
     def _open(
         self, arguments: structure.Node, autocast: torch.dtype | None
     ) -> SignatureState | str:
         leaves = [leaf for _, leaf in structure.leaves(arguments)]
         devices = {leaf[3] for leaf in leaves if leaf[0] == structure.TENSOR}
         if kind := structure.opaque(arguments):
-            return f"the module is called with a {kind}, which is no tensor or constant"
+            reason = f"the module is called with a {kind}, which is no tensor or constant"
+            return self._refuse(reason, _TENSORS_ONLY)
         if not devices:
-            return "the module is called with no tensor"
+            return self._refuse("the module is called with no tensor", _TENSORS_ONLY)
         if devices != {self._device}:
-            return "the module's inputs are not all on its own device"
+            reason = "the module's inputs are not all on its own device"
+            return self._refuse(reason, f"Move them to {self._device} before the call.")
         if len(self.states) >= MAX_SIGNATURES:
-            return f"the module is called in more than {MAX_SIGNATURES} different ways"
+            reason = f"the module is called in more than {MAX_SIGNATURES} different ways"
+            return self._refuse(reason, "Pass the values that vary as tensors.")
         inner = unwrapped(self.module)
         signature = Signature(
             module=self.path,
@@ -197,7 +195,7 @@ class Interceptor:
         )
         return self.states.setdefault((arguments, autocast), state)
 
-    def _route(self, state: SignatureState, tensors: list[Tensor]) -> Any:
+    def _route(self, request: Request, state: SignatureState, tensors: list[Tensor]) -> Any:
         """The engine's result, or a `_Miss`."""
         shapes = tuple([tensor.shape for tensor in tensors])
         state.calls += 1
@@ -211,9 +209,8 @@ class Interceptor:
             except Declined as declined:
                 reason = declined.args[0]
                 if reason is not CLOSE_CALL:
-                    draw, weight = (
-                        (math.inf, 1.0) if state.forced_misses > 0 else (draw, _MISS_WEIGHT)
-                    )
+                    forced = state.forced_misses > 0
+                    draw, weight = (math.inf, 1.0) if forced else (draw, _MISS_WEIGHT)
                     state.forced_misses -= 1
                     wanted = wanted or state.wants(draw, weight)
             except Exception as error:  # noqa: BLE001 - tuning never fails a request
@@ -221,8 +218,9 @@ class Interceptor:
                 self._board.faults.note("running the engine", error)
             else:
                 state.engine_calls += 1
-                self._speedup = live.speedup
-                if announce := self._board.announce:
+                if request.laps is not None:
+                    request.speedup = live.loaded.route.speedup or 1.0
+                if announce := request.announce:
                     announce(live.engine)
                 return result
         if self._checks_late and (changed := self._check()):
@@ -242,11 +240,8 @@ class Interceptor:
         wanted: bool,
     ) -> Any:
         """Raises Declined."""
-        decisions, shadow_draw, shadow_share = (
-            live.loaded.decisions,
-            self._random(),
-            state.shadow_share,
-        )
+        decisions = live.loaded.decisions
+        shadow_draw, shadow_share = self._random(), state.shadow_share
         sample: Capture | None = None
         shadow: Capture | None = None
 

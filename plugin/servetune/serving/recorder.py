@@ -1,4 +1,4 @@
-"""Writes one signature's samples and shape counts to the store, off the request path."""
+"""Writes each signature's samples and shape counts to the store, off the request path."""
 
 from __future__ import annotations
 
@@ -6,19 +6,21 @@ import math
 import random
 import time
 from collections import Counter
+from collections.abc import Sequence
 
 from servetune.accuracy.rules import infer_rules
 from servetune.data import digest
+from servetune.errors import Refusal
 from servetune.model.answers import answer
 from servetune.model.decisions import Decisions
 from servetune.model.structure import Node, has_words, opaque, output_names, structure_id, to_numpy
 from servetune.policy import Drift, Traffic
 from servetune.serving.signature_state import PENDING_BYTES, PENDING_CALLS, Capture, SignatureState
 from servetune.settings import Settings
-from servetune.store.manifests import Outputs
-from servetune.store.pace import Pace
+from servetune.store.manifests import Current, Outputs
+from servetune.store.records import Ledger
 from servetune.store.samples import Sample, encode_sample, origin_of
-from servetune.store.traffic import TrafficStore
+from servetune.store.store import ModelStore
 from servetune.traffic import reservoir
 from servetune.traffic.counts import MAX_SHAPES, ShapeCounts, class_shares
 from servetune.traffic.drift import Window, drift
@@ -30,21 +32,57 @@ _REPETITIVE_ROOM = 8  # calls copied in a step while nearly all are repeats
 _WORD_CALLS = 20  # before a signature with words in it is stored: a word may be a user's text
 _FRESH_ROWS = 1500  # recorded without thinning after a drift: enough for a decisive gate
 _PROBE_BYTES = 32 * 2**20
+_RETURNS_TENSORS = "Name a part of it that returns tensors in servetune.modules."
 _SLACK = 0.02  # of the caps, by which the sample may pass them before it is sorted again
+
+
+class Recorders:
+    """A worker's recorders, one for each signature."""
+
+    def __init__(self, model: ModelStore, settings: Settings, worker: str, fingerprint: str):
+        self._common = model, settings, worker, fingerprint
+        self._known: dict[SignatureState, Recorder] = {}
+        self._latest_ban = 0.0
+
+    @property
+    def all(self) -> list[Recorder]:
+        """The busiest first."""
+        return sorted(self._known.values(), key=lambda recorder: -recorder.state.calls)
+
+    def take(self, states: Sequence[SignatureState]) -> None:
+        for state in states:
+            if state not in self._known:
+                self._known[state] = Recorder(state, *self._common)
+            self._known[state].take()
+
+    def step(self, current: Current, ledger: Ledger, purged: bool) -> None:
+        bans = [b for b in current.bans if b.kind == "withdrawn" and b.time > self._latest_ban]
+        for state, recorder in self._known.items():
+            attempt = ledger.attempts.get(state.id)
+            if purged:
+                recorder.forget()
+            withdrawn = max((ban.time for ban in bans if ban.concerns(state.id)), default=0.0)
+            if attempt and withdrawn > attempt.time:
+                recorder.want_fresh(withdrawn)
+            recorder.look_for_drift(attempt.traffic if attempt else None)
+            recorder.step()
+        self._latest_ban = max([self._latest_ban, *(ban.time for ban in bans)])
+
+    def output_names(self, modules: set[str]) -> tuple[str, ...] | None:
+        """Of all these modules, if each has been called."""
+        known = [recorder for recorder in self._known.values() if recorder.output_names]
+        if {recorder.state.signature.module for recorder in known} != modules:
+            return None
+        return tuple(name for recorder in known for name in recorder.output_names)
 
 
 class Recorder:
     def __init__(
-        self,
-        state: SignatureState,
-        store: TrafficStore,
-        settings: Settings,
-        worker: str,
-        fingerprint: str,
-        pace: Pace,
+        self, state: SignatureState, model: ModelStore, settings: Settings, worker: str, origin: str
     ) -> None:
-        self.state, self._store, self._settings = state, store, settings
-        self._worker, self._fingerprint, self._pace = worker, fingerprint, pace
+        """`origin` is the fingerprint of the modules that answer."""
+        self.state, self._store, self._settings = state, model.traffic(state.id), settings
+        self._worker, self._fingerprint, self._pace = worker, origin, model.store.pace
         self._taken: list[Capture] = []
         self._random = random.Random()
         self._entries: list[Entry] = []
@@ -64,7 +102,7 @@ class Recorder:
         self._fresh_since: float | None = None
         self._has_words = has_words(state.arguments, state.forward)
         self._result: tuple[Node | None, str] = None, ""
-        self.problem: str | None = None
+        self.problem: Refusal | None = None
         self._exceeded: str | None = None
         self.drift: Drift | None = None
         self._last_window: Counter[Shapes] = Counter()
@@ -75,10 +113,11 @@ class Recorder:
         return Traffic(self.state.id, self._entries, self.drift, max(0, repeats))
 
     @property
-    def obstacle(self) -> str | None:
+    def obstacle(self) -> Refusal | None:
         """Why no build will come of this traffic."""
         if self._exceeded and not self._entries:
-            return f"each call is larger than servetune.{self._exceeded}; raise it"
+            what = f"each call is larger than servetune.{self._exceeded}; raise it"
+            return Refusal("setting", what, "It must hold several whole calls.", self._exceeded)
         return self.problem
 
     @property
@@ -125,10 +164,10 @@ class Recorder:
     def _keep_probe(self, captured: Capture) -> None:
         if captured.result is None:
             return
-        if kind := opaque(captured.result):
-            self.problem = f"the module returns a {kind}, which an engine cannot make"
-        elif not captured.outputs:
-            self.problem = "the module returns no tensor"
+        if (kind := opaque(captured.result)) or not captured.outputs:
+            found = f"a {kind}, which an engine cannot make" if kind else "no tensor"
+            path = self.state.signature.module
+            self.problem = Refusal("module", f"the module returns {found}", _RETURNS_TENSORS, path)
         else:
             captured.wait()
             self._batched &= is_batched(t.shape for t in (*captured.inputs, *captured.outputs))

@@ -69,7 +69,6 @@ class Live(NamedTuple):
     engine: str
     loaded: LoadedRoute
     result: Node
-    speedup: float = 1.0
 
 
 class SignatureState:

@@ -2,34 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterator
 
 _AT_FIRST = 256  # requests that are all timed
 _EVERY = 16
 _KEPT = 128
 
+Lap = tuple[str, float, float]
+"""A call's module, seconds, and speed-up over the original."""
+
 
 class Stopwatch:
-    """A context manager around each call of the handler."""
-
     def __init__(self) -> None:
-        self.laps: list[tuple[str, float, float]] | None = None
-        """While a request is timed, each call's module, seconds, and speed-up over the original."""
         self._requests = 0
-        self._started = 0.0
         self._rests: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_KEPT))
 
-    def __enter__(self) -> None:
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[list[Lap] | None]:
+        """Around a request. If it is to be timed, gives the list for its calls."""
         self._requests += 1
+        laps: list[Lap] | None = None
         if self._requests <= _AT_FIRST or self._requests % _EVERY == 0:
-            self.laps, self._started = [], time.perf_counter()
-
-    def __exit__(self, *_: object) -> None:
-        laps, self.laps = self.laps, None
+            laps, started = [], time.perf_counter()
+        yield laps
         if laps:
-            whole = time.perf_counter() - self._started
+            whole = time.perf_counter() - started
             for module in {module for module, _, _ in laps}:
                 own = [(seconds, speedup) for name, seconds, speedup in laps if name == module]
                 outside = whole - sum(seconds for seconds, _ in own)

@@ -172,6 +172,8 @@ class Heartbeat(Presence):
     """The number of the latest `current` that it has acted on."""
     problem: str | None = None
     """Why this worker is not tuned, if waiting will not help."""
+    refusal: Refusal | None = None
+    """The same as a value, if the user's code or settings are the cause."""
     why: str = "Starting."
     rows: int = 0
     calls: int = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import pkgutil
 import shutil
 import sys
 from collections.abc import Callable
@@ -27,8 +28,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 Watch = Callable[[Path, float], AbstractContextManager[None]]
-"""Encloses the user's `initialize`, given its folder and the seconds that a worker has for it."""
-_STARTUP_TIMEOUT = 120.0  # TorchServe's default
+"""Encloses the host's loader, given its folder and its patience."""
 
 log = logging.getLogger("servetune")
 
@@ -79,8 +79,13 @@ def main() -> None:
     watch = partial(
         turn.initializing, deadline=deadline, give_up=lambda why: end_after(partial(stuck, why))
     )
+
+    def build() -> None:
+        shutil.rmtree(work, ignore_errors=True)
+        run_tasks(_load(job, model, work / "model", watch), model, journal, work)
+
     try:
-        _concluding(journal, None, lambda: _build(job, model, journal, work, watch))
+        _concluding(journal, None, build)
     finally:
         shutil.rmtree(work, ignore_errors=True)
         turn.leave()
@@ -108,11 +113,6 @@ def _concluding(journal: Journal, signature: str | None, work: Callable[[], None
         journal.abandon("failed", f"The build failed: {one_line(error)}", final, signature)
 
 
-def _build(job: Job, model: ModelStore, journal: Journal, work: Path, watch: Watch) -> None:
-    shutil.rmtree(work, ignore_errors=True)
-    run_tasks(_load(job, model, work / "model", watch), model, journal, work)
-
-
 @discreet()
 def run_tasks(
     modules: dict[str, nn.Module], model: ModelStore, journal: Journal, work: Path
@@ -128,10 +128,9 @@ def run_tasks(
 def _load(
     job: Job, model: ModelStore, folder: Path, watch: Watch = lambda *_: nullcontext()
 ) -> dict[str, nn.Module]:
-    """Run the user's `initialize` again, in a copy of the model's folder."""
+    """Have the host load the modules again, in a copy of the model's folder."""
     import torch
 
-    from servetune.hosts.torchserve.user_handler import fresh_context, start_handler
     from servetune.model.discovery import find_modules
     from servetune.model.identity import hardware_of, weights_digest
     from servetune.model.memory import require_memory
@@ -148,22 +147,12 @@ def _load(
             "and choose the builder's nodes with servetune.builder_resources."
         )
 
-    source = Path(job.model_dir)
-    if job.archive:
-        model_folder.unpack(model.target(job.target).fetch(job.archive), folder)
-    else:
-        model_folder.copy(source, folder)
-    own = [
-        str(folder) if Path(p).resolve() == source.resolve() else p for p in job.python_path if p
-    ]
-    sys.path[:] = dict.fromkeys([*own, str(folder), *sys.path[1:]])
-    os.chdir(folder)
-    context = fresh_context(job.model, folder, job.gpu_id, job.batch_size)
+    model_folder.enter(job, model.target(job.target), folder)
     os.environ["SERVETUNE_BUILDER"] = "1"
-    timeout = (context.model_yaml_config or {}).get("startupTimeout")
-    with watch(folder, timeout if isinstance(timeout, int) and timeout > 0 else _STARTUP_TIMEOUT):
-        handler = start_handler(job.settings.handler, context)
-    modules = find_modules(handler.roots, job.settings.modules)
+    load = pkgutil.resolve_name(job.loader.function)
+    with watch(folder, job.loader.patience):
+        roots = load(job, folder)
+    modules = find_modules(roots, job.settings.modules)
     if weights_digest(modules) != job.weights:
         raise Untunable(
             "A fresh initialize gives other weights than the worker has, so an engine built from "

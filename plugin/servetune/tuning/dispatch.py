@@ -18,9 +18,9 @@ from servetune.machine import Process
 from servetune.policy import Job
 from servetune.store.records import Lease
 from servetune.store.store import ModelStore, Store
+from servetune.tuning.job import model_folder
 from servetune.tuning.job.journal import Journal
 from servetune.tuning.job.limits import settle
-from servetune.tuning.job.model_folder import pack
 
 _RETRIES = 2
 _POLL = 2.0
@@ -63,7 +63,7 @@ def main() -> None:
         return
     try:
         if store.ledger().runs == job.order.basis:
-            _submit(_with_archive(job, model), place)
+            _submit(_for_another_node(job, model), place)
     except Exception as error:
         log.exception("The build on Ray failed.")
         cause = one_line(getattr(error, "cause", None) or error)
@@ -75,24 +75,19 @@ def main() -> None:
         place.keep(released=True)
 
 
-def _with_archive(job: Job, model: ModelStore) -> Job:
-    """The job as another node needs it. The model's folder is uploaded once."""
+def _for_another_node(job: Job, model: ModelStore) -> Job:
+    """The model's folder is uploaded once."""
     store = model.target(job.target)
     archive = store.ledger().archive
     if archive is None or archive.id not in store.artifacts():
         folder = model.work_folder(job.target) / "archive"
         shutil.rmtree(folder, ignore_errors=True)
-        pack(Path(job.model_dir), folder)
+        model_folder.pack(Path(job.model_dir), folder)
         archive = store.put_artifact(folder)
         store.record(lambda ledger: ledger.but(archive=archive))
         shutil.rmtree(folder)
-    on_gpu = job.device != "cpu"
-    return job.but(
-        archive=archive,
-        python_path=(),
-        device="cuda:0" if on_gpu else "cpu",
-        gpu_id=0 if on_gpu else None,
-    )
+    device = "cpu" if job.device == "cpu" else "cuda:0"
+    return job.but(archive=archive, python_path=(), device=device)
 
 
 def task_options(job: Job) -> dict[str, Any]:

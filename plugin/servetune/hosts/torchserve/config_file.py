@@ -86,11 +86,11 @@ class ConfigFile:
         return place
 
 
-def check_config(model_dir: Path) -> None:
-    """For a worker. Raises ServeTuneError, with the line, for a wrong or stray setting."""
+def worker_settings(model_dir: Path, section: object) -> Settings:
+    """Raises ServeTuneError, with the line, for a wrong or stray setting."""
     path = _config_of(model_dir)
     if path is None:
-        return
+        return parse_settings(section)
     config = ConfigFile(path.read_bytes(), path.name, _code_in(model_dir))
     if not config.settings(config.section).handler and (node := meant_handler(config.entries)):
         raise ServeTuneError(
@@ -99,6 +99,7 @@ def check_config(model_dir: Path) -> None:
         )
     for note in config.notes:
         log.warning("servetune: %s", note)
+    return parse_settings(section)
 
 
 def misplaced_handler(model_dir: Path) -> str | None:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from servetune.backends.runner import IN_REQUEST
 from servetune.hosts.torchserve.reporter import Reporter
-from servetune.hosts.torchserve.user_handler import start_handler
-from servetune.serving.tuner import Deployment, Tuner
+from servetune.hosts.torchserve.user_handler import host_of, start_handler
+from servetune.serving.tuner import Tuner
 from servetune.store.manifests import ORIGINAL
 
 HEADER = "X-ServeTune-Engine"
@@ -24,15 +22,7 @@ class TunedHandler:
         self._user = start_handler(
             section.get("handler") if isinstance(section, Mapping) else None, context
         )
-        properties = context.system_properties
-        deployment = Deployment(
-            name=context.model_name,
-            version=str((context.manifest or {}).get("model", {}).get("modelVersion", "1.0")),
-            model_dir=Path(properties["model_dir"]).absolute(),
-            gpu_id=properties.get("gpu_id"),
-            batch_size=properties.get("batch_size"),
-        )
-        self.tuner = Tuner(deployment, self._user.roots, section)
+        self.tuner = Tuner(host_of(context, self._user.roots))
         self._reporter = Reporter(self.tuner)
         self.tuner.on_beat = self._reporter.report
         self.tuner.start()
@@ -40,10 +30,9 @@ class TunedHandler:
     def handle(self, data: list[Any], context: Any) -> Any:
         requests = context.request_processor or []
         describing = [r.get_request_property("describe") == "True" for r in requests]
-        with IN_REQUEST:
-            if any(describing):
-                return self._handle_mixed(data, context, describing)
-            return self._predict(data, context)
+        if any(describing):
+            return self._handle_mixed(data, context, describing)
+        return self._predict(data, context)
 
     def _predict(self, data: list[Any], context: Any) -> Any:
         requests = context.request_processor or []
@@ -54,12 +43,8 @@ class TunedHandler:
 
         # Set now, not afterwards: a handler that streams sends its headers with the first part.
         announce(ORIGINAL)
-        board = self.tuner.board
-        board.announce = announce
-        board.bypass = any(r.get_request_property("explain") == "True" for r in requests)
-        if board.bypass:
-            return self._user.handle(data, context)
-        with board.stopwatch:
+        explains = any(r.get_request_property("explain") == "True" for r in requests)
+        with self.tuner.board.request(announce, bypass=explains):
             return self._user.handle(data, context)
 
     def _handle_mixed(self, data: list[Any], context: Any, describing: list[bool]) -> Any:
@@ -76,8 +61,8 @@ class TunedHandler:
     def _describe(self, data: list[Any], context: Any) -> str:
         status = self._reporter.public_status()
         if self._user.describes_itself:
-            self.tuner.board.bypass = True
-            with self.tuner.board.faults.border("the handler's own description"):
+            board = self.tuner.board
+            with board.request(bypass=True), board.faults.border("the handler's own description"):
                 own = self._user.handle(data, context)[0]
                 own = json.loads(own) if isinstance(own, str) and own.lstrip()[:1] == "{" else own
                 fields = own if isinstance(own, dict) else {"description": own}

@@ -17,7 +17,7 @@ from servetune.store.status import describe_workers
 _METRICS_EVERY = 5.0
 _PATH = re.compile(r"""(?:\w+://|\barn:)[^\s"',\\]+|(?<![\w.])/[^\s"',:;\\]+/[^\s"',:;\\]*""")
 _MAY_HOLD_WORDS = {"call", "profiles", "outputs", "also_labels", "figures", "shadow_figures"}
-_SENTENCES = {"why", "reason", "stage", "problem", "what"}
+_SENTENCES = {"why", "reason", "stage", "problem", "what", "where"}
 _WITHHELD = "See 'servetune status': this may hold words of requests."
 
 log = logging.getLogger("servetune")
@@ -28,7 +28,7 @@ class Reporter:
 
     def __init__(self, tuner: Tuner) -> None:
         self._tuner = tuner
-        self._status = describe_workers(tuner.deployment.name, [tuner.heartbeat], None)
+        self._status = describe_workers(tuner.host.name, [tuner.heartbeat], None)
         self._status_of: tuple[object, float] = None, 0.0
         self._sent: Counter[tuple[str, str]] = Counter()
         self._sent_at = 0.0
@@ -91,8 +91,8 @@ class Reporter:
         Its Python objects are not used: they belong to the request thread, and are sent only
         with a request, so an idle worker would never report.
         """
-        deployment = self._tuner.deployment
-        labels = {"ModelName": deployment.name, "ModelVersion": deployment.version, **labels}
+        host = self._tuner.host
+        labels = {"ModelName": host.name, "ModelVersion": host.version, **labels}
         text = ",".join(f"{key}:{_label(label)}" for key, label in labels.items())
         log.info(
             "[METRICS]ServeTune%s.Count:%s|#%s|#type:%s|#hostname:%s,%d",

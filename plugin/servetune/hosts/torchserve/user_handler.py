@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -15,7 +16,12 @@ from ts.model_loader import TsModelLoader
 from ts.service import Service
 
 from servetune.errors import ServeTuneError
-from servetune.hosts.torchserve.config_file import misplaced_handler
+from servetune.hosting import Host, Loader
+from servetune.hosts.torchserve.config_file import misplaced_handler, worker_settings
+from servetune.policy import Job
+from servetune.settings import SECTION
+
+_STARTUP_TIMEOUT = 120  # TorchServe's default
 
 
 class UserHandler(NamedTuple):
@@ -61,6 +67,29 @@ def start_handler(name: object, context: Any) -> UserHandler:
         handle, initialize = loader._get_class_entry_point(source)
     initialize(context)
     return UserHandler(handle, source)
+
+
+def host_of(context: Any, roots: Sequence[object]) -> Host:
+    config, properties = context.model_yaml_config or {}, context.system_properties
+    folder, timeout = Path(properties["model_dir"]).absolute(), config.get("startupTimeout")
+    loader = Loader(
+        function=f"{__name__}:load",
+        data={name: properties.get(name) for name in ("gpu_id", "batch_size")},
+        patience=timeout if isinstance(timeout, int) and timeout > 0 else _STARTUP_TIMEOUT,
+    )
+    version = str((context.manifest or {}).get("model", {}).get("modelVersion", "1.0"))
+    settings = partial(worker_settings, folder, config.get(SECTION))
+    return Host(context.model_name, version, folder, roots, settings, loader, serial=True)
+
+
+def load(job: Job, folder: Path) -> list[object]:
+    """The builder's loader: it runs the user's `initialize` again."""
+    data = job.loader.data or job.model_extra or {}
+    gpu_id = data["gpu_id"]
+    if job.archive:
+        gpu_id = None if job.device == "cpu" else 0
+    context = fresh_context(job.model, folder, gpu_id, data["batch_size"])
+    return start_handler(job.settings.handler, context).roots
 
 
 def fresh_context(name: str, model_dir: Path, gpu_id: int | None, batch_size: int | None) -> Any:

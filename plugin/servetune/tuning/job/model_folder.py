@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
+import os
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 
+from servetune.policy import Job
 from servetune.store.baked import ADDED
+from servetune.store.target import TargetStore
 
 _PACKED = "model.tar"
 
 
-def copy(source: Path, folder: Path) -> None:
-    """The archive's requirements are left out, and used where TorchServe installed them."""
-    shutil.copytree(
-        source,
-        folder,
-        ignore=lambda at, _: ADDED if Path(at) == source else (),
-        ignore_dangling_symlinks=True,
-    )
+def enter(job: Job, store: TargetStore, folder: Path) -> None:
+    """Make the copy, and work and import there. Installed requirements are used where they are."""
+    source = Path(job.model_dir)
+    if job.archive:
+        with tarfile.open(store.fetch(job.archive) / _PACKED) as tar:
+            tar.extractall(folder, filter="data")
+    else:
+        shutil.copytree(
+            source,
+            folder,
+            ignore=lambda at, _: ADDED if Path(at) == source else (),
+            ignore_dangling_symlinks=True,
+        )
+    own = [folder if Path(p).resolve() == source.resolve() else p for p in job.python_path if p]
+    sys.path[:] = dict.fromkeys(map(str, [*own, folder, *sys.path[1:]]))
+    os.chdir(folder)
 
 
 def pack(source: Path, artifact: Path) -> None:
@@ -27,8 +39,3 @@ def pack(source: Path, artifact: Path) -> None:
         for path in sorted(source.iterdir()):
             if path.name not in ADDED and path.exists():
                 tar.add(path, path.name)
-
-
-def unpack(artifact: Path, folder: Path) -> None:
-    with tarfile.open(artifact / _PACKED) as tar:
-        tar.extractall(folder, filter="data")

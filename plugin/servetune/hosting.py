@@ -1,0 +1,41 @@
+"""What a host supplies: the modules, the bounds of a request, and a way to load a copy of them.
+
+A host makes a `Tuner` of a `Host`, starts it, and puts `tuner.board.request()` around each request.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from servetune.data import Data
+from servetune.settings import Settings
+
+
+class Loader(Data):
+    """How a builder gets a copy of the modules. It is another process, perhaps on another node."""
+
+    function: str
+    """As `module:name`. It is called with the `Job` and a private copy of the host's folder, which
+    is also the working folder and on `sys.path`. It returns what stands for the host's `roots`."""
+    data: dict[str, Any] = {}
+    """The host's own, as JSON."""
+    patience: float = 120
+    """The seconds for which the function may sleep before it counts as stuck."""
+
+
+class Host(NamedTuple):
+    """One model, as its server runs it."""
+
+    name: str
+    version: str
+    folder: Path
+    """The model's own code and files."""
+    roots: Sequence[object]
+    """The objects that hold the modules."""
+    settings: Callable[[], Settings]
+    """If this raises, the model is served untuned and the status says why."""
+    loader: Loader
+    serial: bool = False
+    """Whether it handles one request at a time, to which the calls of every thread then belong."""

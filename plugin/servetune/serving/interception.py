@@ -1,0 +1,58 @@
+"""What a worker does while the model loads: it reads the settings and intercepts the modules."""
+
+from __future__ import annotations
+
+import torch
+
+from servetune.errors import Refusal, ServeTuneError, Untunable, one_line
+from servetune.hosting import Host
+from servetune.model.discovery import device_of, find_modules
+from servetune.serving.faults import log
+from servetune.serving.interceptor import Interceptor
+from servetune.serving.signature_state import SignatureState
+from servetune.serving.switchboard import Switchboard
+from servetune.settings import Settings
+from servetune.store.store import Home, Store, usual_home
+
+
+class Interception:
+    """Making one never raises: a fault leaves the model untuned, with a `refusal`."""
+
+    def __init__(self, host: Host, home: Home | None) -> None:
+        self.host, self.board = host, Switchboard(host.serial)
+        self.threads = torch.get_num_threads()
+        self.interceptors: list[Interceptor] = []
+        self.refusal: Refusal | None = None
+        # Until the settings and SERVETUNE_HOME have been found valid.
+        self.settings, self.model = Settings(), Store(home or usual_home()).model(host.name)
+        self.default_store: Store | None = None
+        try:
+            self.default_store = Store(home, polled=True)
+            self.model = self.default_store.model(host.name)
+            self.settings = settings = host.settings()
+            if settings.store:
+                self.model = Store(settings.store, polled=True).model(host.name)
+            modules = find_modules(host.roots, settings.modules)
+            whole = find_modules(host.roots, None) if settings.modules else modules
+            self.inner = tuple(path for path, one in modules.items() if one not in whole.values())
+            self.device = device = device_of(modules.values())
+            self.board.close_calls, self.board.on_gpu = settings.close_calls, device.type == "cuda"
+            self.interceptors = [Interceptor(*one, device, self.board) for one in modules.items()]
+            for interceptor in self.interceptors:
+                interceptor.install()
+        except Exception as error:  # noqa: BLE001 - tuning never fails a request
+            self.give_up(error)
+
+    def give_up(self, error: Exception) -> None:
+        self.board.faults.counts["starting"] += 1
+        self.board.off = what = one_line(error)
+        kind = "setting" if isinstance(error, ServeTuneError) else "module"
+        vague = Refusal(kind, what, "Mend that, then load the model again.")
+        self.refusal = error.refusal if isinstance(error, Untunable) else vague
+        log.error("servetune: %s is served untuned: %s", self.host.name, what)
+
+    @property
+    def states(self) -> list[SignatureState]:
+        """The busiest first."""
+        states = [state for i in self.interceptors for state in list(i.states.values())]
+        return sorted(states, key=lambda state: -state.calls)
