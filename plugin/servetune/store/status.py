@@ -36,6 +36,7 @@ def describe_workers(
         engine = current.engine(adopted[-1]) if adopted else None
     state, why = _state(workers, engine, current, ledger, lease, lead.mode)
     calls = sum(worker.calls for worker in workers)
+    refusals = [w.refusal for w in workers] + [a.refusal for a in ledger.attempts.values()]
     builds = [*ledger.builds]
     if ledger.running and lease is None:
         builds.append(ledger.running)
@@ -44,7 +45,7 @@ def describe_workers(
         "version": lead.version,
         "state": state,
         "why": damage or why,
-        "refusals": [asdict(a.refusal) for a in ledger.attempts.values() if a.refusal],
+        "refusals": [asdict(refusal) for refusal in dict.fromkeys(refusals) if refusal],
         "engine": engine and _engine(engine),
         "builder": lease and _builder(lease, ledger),
         "workers": [_worker(worker) for worker in workers],
