@@ -36,31 +36,31 @@ def _seconds(run: Callable[[], Any]) -> float:
 
 
 def host_time(worker: Worker) -> dict[str, float]:
-    """Median microseconds outside ONNX Runtime, over those of a bare call with the same result.
+    """Median microseconds outside the engine, over those of a bare call with the same result.
 
     `hot` repeats the engine's answers without running it. `cold` runs it, which evicts the
     interpreter from the CPU's caches on every call.
     """
     (state,), (interceptor,) = worker.tuner.states, worker.tuner.interceptors
     runner, result = state.live.loaded.runner, state.live.result
-    session, inside, kept = runner._session, [0.0], []
+    engine, inside, kept = runner._engine, [0.0], []
 
-    def running(names: Any, feed: Any) -> Any:
+    def running(arrays: Any) -> Any:
         started = time.perf_counter()
-        kept[:] = session.run(names, feed)
+        kept[:] = engine.run(arrays)
         inside[0] = time.perf_counter() - started
         return kept
 
     def bare(**call: torch.Tensor) -> Any:
-        outputs = runner._session.run(None, {name: value.numpy() for name, value in call.items()})
+        outputs = runner._engine.run([call[name].numpy() for name in state.signature.names])
         return build(result, map(torch.from_numpy, outputs))
 
     def outside(forward: Any, call: Any, hot: bool) -> float:
-        runner._session = SimpleNamespace(run=running)
+        runner._engine = SimpleNamespace(run=running)
         first = _seconds(partial(forward, **call)) - inside[0]
         if not hot:
             return first
-        runner._session = SimpleNamespace(run=lambda *_: kept)
+        runner._engine = SimpleNamespace(run=lambda _: kept)
         return float(np.median([_seconds(partial(forward, **call)) for _ in range(9)]))
 
     found = {}
@@ -71,7 +71,7 @@ def host_time(worker: Worker) -> dict[str, float]:
         ]
         ours, least = 1e6 * np.median(pairs, axis=0)
         found |= {f"{name}_us": float(ours - least), f"{name}_bare_us": float(least)}
-    runner._session = session
+    runner._engine = engine
     return found
 
 
