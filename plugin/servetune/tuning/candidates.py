@@ -15,6 +15,7 @@ import safetensors.numpy
 import torch
 from torch import Tensor
 
+from servetune import backends
 from servetune.backends import ONNXRUNTIME, TENSORRT
 from servetune.backends.onnx import graph
 from servetune.backends.onnx.graph import Feed
@@ -222,6 +223,7 @@ class Candidates:
             signature=self._samples.signature,
             label=label,
             backend=self.backend,
+            release=backends.get(self.backend).release(),
             precision=recipe.precision,
             artifact=_UNBUILT,
             envelope=envelope,
