@@ -55,6 +55,7 @@ class Snapshot(NamedTuple):
     """The busiest signature first."""
     current: Current
     ledger: Ledger
+    hardware: str = ""
 
 
 class Task(Data):
@@ -83,7 +84,8 @@ class Wait(NamedTuple):
 
 def decide(snapshot: Snapshot, settings: Settings) -> Order | Wait:
     """What to do now, given that no builder is at work."""
-    current, ledger = snapshot.current, snapshot.ledger
+    current, ledger = snapshot.current, snapshot.ledger.seen_by(snapshot.hardware, snapshot.current)
+    snapshot = snapshot._replace(ledger=ledger)
     if current.rebuilds > ledger.rebuilds:
         enough = [t for t in snapshot.traffic if t.rows() >= settings.min_samples]
         chosen = enough or [traffic for traffic in snapshot.traffic if traffic.entries][:1]
@@ -118,8 +120,8 @@ def _step(traffic: Traffic, snapshot: Snapshot, settings: Settings) -> tuple[str
     attempt = snapshot.ledger.attempts.get(traffic.signature)
     if attempt and attempt.final:
         return Wait(f"Not tuned: {attempt.reason}")
-    published = snapshot.current.engine(snapshot.current.published)
-    served = published.route(traffic.signature) if published else None
+    current = snapshot.current
+    served = current.seen_by(snapshot.hardware).route(traffic.signature)
 
     def when(trigger: str, task: Task, pause: float, about: str) -> tuple[str, Task] | Wait:
         if lacking := _lacking(traffic, task.since, snapshot.now, settings):
@@ -127,13 +129,14 @@ def _step(traffic: Traffic, snapshot: Snapshot, settings: Settings) -> tuple[str
         left = (attempt.time if attempt else 0) + pause - snapshot.now
         return Wait(f"{about} The next build is in {_span(left)}.") if left > 0 else (trigger, task)
 
-    if attempt is None and not served:
+    ban = next((b for b in reversed(current.bans) if b.concerns(traffic.signature)), None)
+    rolled_back = ban and task.signature in dict(ban.recipes) and not current.route(task.signature)
+    if attempt is None and not served and not rolled_back:
         return when("enough samples", task, 0, "")
     attempt = attempt or Attempt(outcome="kept")
     backed_off = back_off(settings.cooldown, attempt.setbacks + 1)
     retry = back_off(_FIRST_RETRY, attempt.setbacks)
 
-    ban = next((b for b in reversed(snapshot.current.bans) if b.concerns(traffic.signature)), None)
     was_served = attempt.outcome in ("published", "kept")
     if ban and not served and (was_served or ban.time > attempt.time):
         about = f"Engine {ban.engine} is out of service: {ban.reason}"

@@ -116,6 +116,8 @@ def test_an_operator_overrules_the_tuner_through_the_management_port(server):
         ("DELETE", "small", 405, "DELETE"),
         ("POST", "small/pin?engin=original", 400, "?engine=ID"),
         ("POST", "small/pin?engine=", 400, "?engine=ID"),
+        ("POST", "small/rollback?signature=", 400, "?signature=ID"),
+        ("POST", "small/rollback?engine=original", 400, "?signature=ID"),
     ],
 )
 def test_a_wrong_request_is_explained_in_json(server, method, path, code, words):

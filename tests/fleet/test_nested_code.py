@@ -7,10 +7,9 @@ import pytest
 
 from servetune.control import operations
 from servetune.control.bake import bake
-from servetune.data import digest
 from servetune.hosts.torchserve.archives import make_archive
-from servetune.model.identity import code_digest
 from servetune.store.baked import FOLDER
+from support.released import as_released
 
 
 def write(folder, files):
@@ -27,10 +26,7 @@ def write(folder, files):
 
 @pytest.fixture
 def start(rig):
-    """Starts a worker whose archive has these files too.
-
-    The store of `tuned` is what release 0.1.0 left for any of them, since it ignored them.
-    """
+    """Starts a worker whose archive has these files too."""
 
     def make(files, baked=None, **options):
         from support import rig as rigs
@@ -58,7 +54,7 @@ def test_changed_code_is_another_target(start, name):
     assert first.id == again.id != changed.id and first.fingerprint != changed.fingerprint
 
 
-def test_other_files_leave_the_released_id(start):
+def test_other_files_leave_the_id(start):
     worker = start(
         {
             "venv/lib/six.py": "",
@@ -71,20 +67,21 @@ def test_other_files_leave_the_released_id(start):
             "broken.zip": "no zip",
         }
     )
-    tuner, target = worker.tuner, worker.tuner.target
-    top = code_digest({"model": worker.model}, tuner.deployment.model_dir)
-    released = digest(target.weights, top, [sorted(tuner.interceptors[0].watch.attributes.items())])
-    assert target.id == digest(released, target.hardware, tuner.settings.gated_under())
+    assert worker.tuner.target.id == start({}).tuner.target.id
 
 
 def test_only_the_first_code_to_come_inherits_the_stored_engine(tuned, start):
-    engine = tuned().check()
+    worker = tuned()
+    engine = worker.check()
+    as_released(worker)
     answers = [start(code(number)).check() for number in (1, 2, 1)]
     assert answers == [engine, "original", engine] and engine != "original"
 
 
 def test_a_ban_is_inherited_too(tuned, start):
-    tuned().order(operations.rollback)
+    worker = tuned()
+    worker.order(operations.rollback)
+    as_released(worker)
     heir = start(code(1))
     assert heir.check() == "original" and heir.store.current().bans
 
@@ -102,7 +99,9 @@ def baking(tmp_path):
 
 
 def test_a_baked_engine_is_inherited_once_and_needs_no_store(tuned, start, baking, tmp_path):
-    baked = baking(tuned())
+    worker = tuned()
+    baked = baking(worker)
+    as_released(worker, baked)
     assert start(code(1), baked, home=tmp_path / "empty").check() != "original"
     assert start(code(2), baked, home=tmp_path / "empty").check() == "original"
     (tmp_path / "file").touch()
@@ -110,6 +109,7 @@ def test_a_baked_engine_is_inherited_once_and_needs_no_store(tuned, start, bakin
 
 
 def test_an_inherited_engine_is_baked_for_its_heir_alone(tuned, start, baking, tmp_path):
+    as_released(tuned())
     baked = baking(start(code(1)))
     assert start(code(2), baked, home=tmp_path / "one").check() == "original"
     assert start(code(1), baked, home=tmp_path / "two").check() != "original"

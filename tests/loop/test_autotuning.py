@@ -186,7 +186,7 @@ def test_case_17_no_engine_is_left_behind_by_good_or_failed_swaps(tuned, monkeyp
 
 
 def test_case_22_a_gpu_without_tensorrt_says_what_to_install(rig, monkeypatch, caplog):
-    def on_a_gpu(_, describe=identity.hardware_of):
+    def on_a_gpu(*_, describe=identity.hardware_of):
         return describe(torch.device("cuda:0"))
 
     monkeypatch.setattr(identity, "hardware_of", on_a_gpu)

@@ -18,16 +18,18 @@ from servetune.store.store import Home
 def bake(model: str, output: Path, archive: Path | None = None, home: Home | None = None) -> str:
     """Write the served archive, with the engine of each kind of hardware that serves it."""
     served = one_version(model, home)
-    mode = served.heartbeats[-1].mode
     files: dict[str, bytes | Path] = {}
     engines = []
     for name, target in served.targets.items():
-        if engine := (target.current() or Current()).serving(mode):
-            files |= baked_files(name, target, engine)
-            hardware = next(w.hardware for w in served.heartbeats if w.target == name)
-            engines.append(f"engine {engine.id} for {hardware}")
+        current = target.current() or Current()
+        serving = served.serving(name, current)
+        if engine := current.engine(next((each.id for each in serving.values()), None)):
+            routes = (r for r in engine.routes if any(r in e.routes for e in serving.values()))
+            files |= baked_files(name, target, engine.but(routes=tuple(routes)))
+            engines += [f"engine {engine.id} for {hardware}" for hardware in serving]
     if not engines:
-        raise Conflict(f"No engine serves {model}, so there is none to bake in. {_why(served)}")
+        why = served.status()["why"]
+        raise Conflict(f"No engine serves {model}, so there is none to bake in. {why}")
     source = archive or _served_folder(served)
     check_paths(source, output)
     notes: list[str] = []
@@ -35,10 +37,6 @@ def bake(model: str, output: Path, archive: Path | None = None, home: Home | Non
         added = {name: _member(content) for name, content in files.items()}
         write_archive(output, wrap_members(source, members, {}, notes) | added)
     return "\nNote: ".join([f"Wrote {output} with {' and '.join(engines)}.", *notes])
-
-
-def _why(served: Served) -> str:
-    return str(served.status()["why"])
 
 
 def _served_folder(served: Served) -> Path:

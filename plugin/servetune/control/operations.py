@@ -7,12 +7,12 @@ NotFollowed if the order stands but a worker has not obeyed it in time.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from servetune.control.status import Served, one_version, versions_of
 from servetune.errors import Conflict, NotFollowed
-from servetune.store.manifests import ORIGINAL, Ban, Current
+from servetune.store.manifests import ORIGINAL, Ban, Current, Engine, Route
 from servetune.store.purge import Purge
 from servetune.store.records import Heartbeat
 from servetune.store.store import Home, ModelStore, Store
@@ -21,6 +21,9 @@ from servetune.store.target import TargetStore
 TIMEOUT = 120.0
 
 _POLL = 0.05
+
+_Serving = dict[str, Engine]
+"""By the hardware of a target's workers. Empty if the original serves."""
 
 
 def rebuild(
@@ -64,32 +67,57 @@ def _asking(done: int, current: Current) -> Current:
 def reload(model: str, home: Home | None = None, *, timeout: float = TIMEOUT) -> str:
     """Have every worker load its engine afresh."""
 
-    def change(current: Current, mode: str) -> Current:
-        if current.serving(mode) is None:
+    def change(current: Current, serving: _Serving) -> Current:
+        if not serving:
             raise Conflict(f"No engine serves {model}, so there is none to reload.")
         return current.but(reloads=current.reloads + 1)
 
     return _order(one_version(model, home), change, "Reloaded", timeout)
 
 
-def rollback(model: str, home: Home | None = None, *, timeout: float = TIMEOUT) -> str:
-    """Go back to the engine before, or to the original, and ban the one that serves."""
+def rollback(
+    model: str, home: Home | None = None, *, timeout: float = TIMEOUT, signature: str | None = None
+) -> str:
+    """Go back to the engine before, or to the original, and ban the one that serves.
 
-    def change(current: Current, mode: str) -> Current:
+    With the id of a `signature`, only its route goes back, and the others serve on.
+    """
+    served = one_version(model, home)
+    mode = served.heartbeats[-1].mode
+
+    def change(current: Current, serving: _Serving) -> Current:
         engine = current.serving(mode)
-        if engine is None:
+        if engine is None or not serving:
             raise Conflict(f"The original serves {model}, so there is nothing to roll back.")
-        ban = Ban(engine=engine.id, kind="rollback", reason="it was rolled back.", time=time.time())
-        after = current.banning(ban).serving(mode)
-        gone = [route for route in engine.routes if not (after and route in after.routes)]
-        return current.banning(
-            ban.but(
-                artifacts=tuple(route.artifact.id for route in gone),
-                recipes=tuple((route.signature.id, route.label) for route in gone),
-            )
-        )
+        if signature is None:
+            after = current.banning(_rolled_back(engine, ())).serving(mode)
+            gone = [route for route in engine.routes if not (after and route in after.routes)]
+            return current.banning(_rolled_back(engine, gone))
+        steps = {
+            route.id: (route, current.seen_by(hardware).route_before(engine.id, route))
+            for hardware, seen in serving.items()
+            if (route := seen.route(signature))
+        }
+        if not steps:
+            known = ", ".join({r.signature.id: r for e in serving.values() for r in e.routes})
+            raise Conflict(f"No route of {model} serves {signature!r}. Name one of: {known}.")
+        for route, before in steps.values():
+            ban = _rolled_back(current.serving(mode) or engine, [route])
+            current = current.banning(ban.but(faulty={signature: route.id}), before)
+        return current
 
-    return _order(one_version(model, home), change, "Rolled back", timeout)
+    return _order(served, change, "Rolled back", timeout)
+
+
+def _rolled_back(engine: Engine, routes: Sequence[Route]) -> Ban:
+    return Ban(
+        engine=engine.id,
+        kind="rollback",
+        reason="it was rolled back.",
+        time=time.time(),
+        artifacts=tuple(route.artifact.id for route in routes),
+        recipes=tuple((route.signature.id, route.label) for route in routes),
+    )
 
 
 def pin(
@@ -102,10 +130,10 @@ def pin(
         choices = ", ".join([*stored, ORIGINAL])
         raise Conflict(f"{model} has no engine {engine!r}. Pin one of: {choices}.")
 
-    def change(current: Current, mode: str) -> Current:
+    def change(current: Current, _: _Serving) -> Current:
         if engine not in (None, ORIGINAL) and current.engine(engine) is None:
             return current  # it is another kind of hardware's
-        serving = current.serving(mode)
+        serving = current.serving(served.heartbeats[-1].mode)
         chosen = engine or (serving.id if serving else current.published)
         if chosen is None:
             raise Conflict(f"{model} has no engine to pin. To keep it so, pin {ORIGINAL}.")
@@ -163,17 +191,20 @@ def _targets(served: Served) -> dict[str, TargetStore]:
 
 
 def _order(
-    served: Served, change: Callable[[Current, str], Current], verb: str, timeout: float
+    served: Served, change: Callable[[Current, _Serving], Current], verb: str, timeout: float
 ) -> str:
-    mode = served.heartbeats[-1].mode
+    def changed(name: str, current: Current) -> Current:
+        return change(current, served.serving(name, current))
+
     results, refusal = [], None
-    for target in _targets(served).values():
+    for name, target in _targets(served).items():
         try:
-            engine = target.change(lambda current: change(current, mode)).serving(mode)
+            serving = served.serving(name, target.change(partial(changed, name)))
         except Conflict as conflict:
             refusal = conflict
             continue
-        results.append(f"{verb}: {f'engine {engine.id}' if engine else 'the original'} serves.")
+        who = next((f"engine {engine.id}" for engine in serving.values()), "the original")
+        results.append(f"{verb}: {who} serves.")
         target.note(results[-1])
     if refusal and not results:
         raise refusal
@@ -187,7 +218,7 @@ def _workers(served: Served) -> list[Heartbeat]:
 
 
 def _serves(worker: Heartbeat, current: Current) -> bool:
-    engine = current.serving(worker.mode)
+    engine = current.seen_by(worker.hardware).serving(worker.mode)
     # A heartbeat from before an engine was adopted would look like one from after its rollback.
     recent = engine is not None or worker.followed is None or worker.followed >= current.number
     return recent and worker.engine == (engine and engine.id) and worker.reloads == current.reloads

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from servetune.errors import Conflict, UnknownModel, did_you_mean
+from servetune.store.manifests import Current, Engine
 from servetune.store.records import Heartbeat
 from servetune.store.status import describe_workers
 from servetune.store.store import Home, ModelStore, Store
@@ -26,6 +27,12 @@ class Served(NamedTuple):
         """More than one if the workers run on different hardware."""
         names = filter(None, (heartbeat.target for heartbeat in self.heartbeats))
         return {name: self.model.target(name) for name in names}
+
+    def serving(self, target: str, current: Current) -> dict[str, Engine]:
+        """What a target's workers are to serve, by their hardware. The engines have one id."""
+        workers = {w.hardware: w.mode for w in self.heartbeats if w.target == target}
+        seen = {key: current.seen_by(key).serving(mode) for key, mode in workers.items()}
+        return {hardware: engine for hardware, engine in seen.items() if engine}
 
     def status(self) -> dict[str, Any]:
         ordered = sorted(self.heartbeats, key=lambda heartbeat: heartbeat.target is not None)

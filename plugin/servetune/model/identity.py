@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import importlib
 import platform
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from servetune.backends import ONNXRUNTIME, TENSORRT
+from servetune import backends
 from servetune.data import digest
 from servetune.model.discovery import unwrapped
 
@@ -23,24 +22,23 @@ _CHUNK = 2**22  # elements copied from a GPU at a time
 
 
 class Hardware(NamedTuple):
-    backend: str
+    machine: str
     description: str
+    """As in `RELEASE, RELEASE on MACHINE`, which `Current.can_run` reads."""
 
 
-def hardware_of(device: torch.device) -> Hardware:
-    """Raises ServeTuneError, saying what to install, if a GPU has no TensorRT."""
+def hardware_of(device: torch.device, wanted: Collection[str] | None = None) -> Hardware:
+    """Raises Untunable, saying what to install, if none of the `wanted` backends runs there."""
+    releases = ", ".join(backend.release() for backend in backends.usable(device.type, wanted))
     if device.type == "cuda":
-        from servetune.backends.tensorrt.library import describe
-
         major, minor = torch.cuda.get_device_capability(device)
-        card = f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
-        return Hardware(TENSORRT, f"{describe()} on {card}")
-    flags: set[str] = set()
-    with contextlib.suppress(OSError):
-        flags = set(Path("/proc/cpuinfo").read_text().split()) & _CPU_FEATURES
-    version = importlib.import_module("onnxruntime").__version__
-    cpu = " ".join([platform.machine(), *sorted(flags)])
-    return Hardware(ONNXRUNTIME, f"onnxruntime {version} on {cpu}")
+        machine = f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
+    else:
+        flags: set[str] = set()
+        with contextlib.suppress(OSError):
+            flags = set(Path("/proc/cpuinfo").read_text().split()) & _CPU_FEATURES
+        machine = " ".join([platform.machine(), *sorted(flags)])
+    return Hardware(machine, f"{releases} on {machine}")
 
 
 def plain_attributes(module: nn.Module) -> dict[str, object]:

@@ -24,7 +24,7 @@ from servetune.serving.faults import log
 from servetune.serving.signature_state import Live, SignatureState
 from servetune.serving.target import Target
 from servetune.settings import Settings
-from servetune.store.manifests import Ban, Current, Engine
+from servetune.store.manifests import Ban, Current, Engine, Route
 from servetune.store.samples import decode_sample
 from servetune.store.store import ModelStore
 
@@ -38,6 +38,12 @@ class Probe(NamedTuple):
     inputs: Sequence[Tensor]
     result: Node
     outputs: Sequence[Tensor]
+
+
+class _Failure(NamedTuple):
+    tries: int
+    retry_at: float
+    reason: str
 
 
 class Adopter:
@@ -59,83 +65,107 @@ class Adopter:
         self._loaded: dict[str, LoadedRoute] = {}
         """By signature. One that no spot check has passed yet waits here for its first call."""
         self._replayed_for: weakref.WeakSet[LoadedRoute] = weakref.WeakSet()
-        self._failed: tuple[object, int, float] = None, 0, 0.0
+        self._asked = 0
+        self._stale: weakref.WeakSet[LoadedRoute] = weakref.WeakSet()
+        """Loaded before the latest reload was asked for."""
+        self._failed: dict[str, _Failure] = {}
 
     def follow(self, current: Current, states: Sequence[SignatureState]) -> None:
-        wanted = current.serving(self._settings.mode)
-        if wanted is None or (self.engine and current.banned(self.engine.id)):
-            self.drop(states, but={route.id for route in wanted.routes} if wanted else ())
-        key = wanted and wanted.id, current.reloads
-        if wanted is None:
-            self.reloads, self.problem = current.reloads, None
-        elif (wanted, current.reloads) == (self.engine, self.reloads) and self._all_live(states):
-            self.problem = None
-        elif key != self._failed[0] or time.monotonic() >= self._failed[2]:
-            try:
-                self._adopt(wanted, states, afresh=current.reloads != self.reloads)
-            except Exception as error:
-                tries = self._failed[1] + 1 if key == self._failed[0] else 1
-                pause = back_off(_FIRST_RETRY, tries, _LONGEST_RETRY)
-                self._failed = key, tries, time.monotonic() + pause
-                self.problem = f"Engine {wanted.id} was not adopted: {one_line(error)}"
-                if isinstance(error, Damaged):
-                    self._target.store.ban(
-                        Ban(engine=wanted.id, kind="damaged", reason=str(error), time=time.time())
-                    )
-                raise
-            self.reloads, self.problem, self._failed = current.reloads, None, (None, 0, 0.0)
-        self.followed = current.number
-
-    def _all_live(self, states: Sequence[SignatureState]) -> bool:
-        return all(state.live or state.id not in self._loaded for state in states)
-
-    def _adopt(self, engine: Engine, states: Sequence[SignatureState], afresh: bool) -> None:
-        reusable = {} if afresh else {old.route.id: old for old in self._loaded.values()}
-        loaded: dict[str, LoadedRoute] = {}
+        """A route that fails leaves its signature as it was, and keeps no other from serving."""
+        wanted = self._target.seen(current).serving(self._settings.mode)
+        if current.reloads != self._asked:
+            self._asked, self._failed = current.reloads, {}
+            self._stale.update(self._loaded.values())
+        routes = wanted.routes if wanted else ()
+        lives = (state.live for state in states if state.live)
+        leaving = [live.engine for live in lives if live.loaded.route not in routes]
+        leaving += [self.engine.id] if self.engine else []
+        if wanted is None or any(map(current.banned, leaving)):
+            self.drop(states, but={route.id for route in routes})
+        waiting = any(state.id in self._loaded and not state.live for state in states)
         try:
-            for route in engine.routes:
-                key = route.signature.id
-                if route.id in reusable:
-                    loaded[key] = reusable[route.id]
-                    loaded[key].take(route)
-                    continue
-                require_memory(self._device, 2 * route.artifact.size, "a second engine")
-                folder = self._target.fetch(route.artifact)
-                memory = self._settings.engine_memory
-                loaded[key] = LoadedRoute(route, folder, self._device, self._threads, memory)
-                loaded[key].warm()
-            swaps = [(state, self._live(state, engine, loaded.get(state.id))) for state in states]
+            if wanted is None:
+                self.reloads, self.problem, self._failed = current.reloads, None, {}
+            elif (wanted, self._asked) != (self.engine, self.reloads) or waiting or self._failed:
+                self._adopt(wanted, states)
+        finally:
+            self.followed = current.number
+
+    def _adopt(self, engine: Engine, states: Sequence[SignatureState]) -> None:
+        by_id, errors = {state.id: state for state in states}, []
+        earlier, self._failed = self._failed, {}
+        for route in engine.routes:
+            failure = earlier.get(route.id)
+            if failure and time.monotonic() < failure.retry_at:
+                self._failed[route.id] = failure
+                continue
+            try:
+                self._swap(engine, route, by_id.get(route.signature.id))
+            except Exception as error:  # noqa: BLE001 - raised once the others have had their turn
+                tries = failure.tries + 1 if failure else 1
+                retry_at = time.monotonic() + back_off(_FIRST_RETRY, tries, _LONGEST_RETRY)
+                self._failed[route.id] = _Failure(tries, retry_at, one_line(error))
+                errors.append((route, error))
+        subject = f"Engine {engine.id}"
+        if len(self._failed) < len(engine.routes):
+            subject = f"A route of engine {engine.id}"
+            self._keep({route.signature.id for route in engine.routes}, states)
+            stale = any(loaded in self._stale for loaded in self._loaded.values())
+            reloads = self.reloads if stale else self._asked
+            if (engine.id, reloads) != (self.engine and self.engine.id, self.reloads):
+                log.info("servetune: adopted engine %s (%s)", engine.id, engine.routes[0].label)
+                for state in states:
+                    state.forced_misses = _FORCED_MISSES
+            self.engine, self.reloads = engine, reloads
+        problems = (f"{subject} was not adopted: {f.reason}" for f in self._failed.values())
+        self.problem = next(problems, None)
+        store = self._target.store
+        for route, fault in errors:
+            # A ban in a store that lacks the engine would leave none of its routes.
+            if isinstance(fault, Damaged) and (store.current() or Current()).engine(engine.id):
+                ban = Ban(engine=engine.id, kind="damaged", reason=str(fault), time=time.time())
+                store.ban(ban.but(faulty={route.signature.id: route.id}))
+        if errors:
+            raise errors[0][1]
+
+    def _swap(self, engine: Engine, route: Route, state: SignatureState | None) -> None:
+        old = loaded = self._loaded.get(route.signature.id)
+        if loaded is None or loaded.route.id != route.id or loaded in self._stale:
+            require_memory(self._device, 2 * route.artifact.size, "a second engine")
+            folder, memory = self._target.fetch(route.artifact), self._settings.engine_memory
+            loaded = LoadedRoute(route, folder, self._device, self._threads, memory)
+        elif loaded.route != route:
+            loaded.take(route)
+        try:
+            if loaded is not old:
+                loaded.warm()
+            live = self._live(state, engine, loaded) if state else None
         except BaseException:
-            _close(set(loaded.values()) - set(self._loaded.values()))
+            _close({loaded} - {old})
             raise
-        for state, live in swaps:
-            state.forced_misses = _FORCED_MISSES
-            state.live = live
-            state.decisions = live.loaded.decisions if live else state.decisions
-        if self.engine is None or self.engine.id != engine.id or afresh:
-            log.info("servetune: adopted engine %s (%s)", engine.id, engine.routes[0].label)
-        old, self._loaded, self.engine = self._loaded, loaded, engine
-        _close(set(old.values()) - set(loaded.values()))
+        if state:
+            if live is None or live != state.live:
+                state.forced_misses, state.live = _FORCED_MISSES, live
+            state.decisions = loaded.decisions if live else state.decisions
+        self._loaded[route.signature.id] = loaded
+        _close({old} - {loaded} if old else set())
 
     def drop(self, states: Sequence[SignatureState], but: Collection[str] = ()) -> None:
         """Go back to the original, except for the routes with these ids."""
-        old = self._loaded
-        self._loaded = {key: one for key, one in old.items() if one.route.id in but}
-        for state in states:
-            if state.id not in self._loaded:
-                state.live = None
+        self._keep({key for key, one in self._loaded.items() if one.route.id in but}, states)
         self.engine = None
-        _close(set(old.values()) - set(self._loaded.values()))
+
+    def _keep(self, signatures: Collection[str], states: Sequence[SignatureState]) -> None:
+        for state in states:
+            if state.id not in signatures:
+                state.live = None
+        _close({self._loaded.pop(key) for key in list(self._loaded) if key not in signatures})
 
     def maintain(self) -> bool:
         return any(loaded.runner.maintain() for loaded in self._loaded.values())
 
-    def _live(
-        self, state: SignatureState, engine: Engine, loaded: LoadedRoute | None
-    ) -> Live | None:
+    def _live(self, state: SignatureState, engine: Engine, loaded: LoadedRoute) -> Live | None:
         """None until there is an answer of this worker's own to check the route against."""
-        if loaded is None:
-            return None
         if state.live and state.live.loaded is loaded:
             return state.live._replace(engine=engine.id)
         recent = [Probe(c.inputs, c.result or (), c.outputs) for c in list(state.probes)]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from servetune import backends
 from servetune.data import digest
 from servetune.errors import Damaged, StoreError
 from servetune.model import identity
@@ -23,6 +24,7 @@ from servetune.store.store import ModelStore
 
 _READINGS = 10
 _PAUSE = 0.1
+_UNKNOWN = "an unknown release"
 
 
 class Target:
@@ -36,7 +38,7 @@ class Target:
         model_dir: Path,
         settings: Settings,
     ) -> None:
-        self.hardware = identity.hardware_of(device).description
+        machine, self.hardware = identity.hardware_of(device, settings.backends)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         modules = {i.path: i.module for i in interceptors}
@@ -45,36 +47,50 @@ class Target:
         self.fingerprint = digest(
             self.weights, identity.code_digest(modules, model_dir), attributes
         )
-        self.id = baked = digest(self.fingerprint, self.hardware, settings.gated_under())
+        first = backends.get(next(k for k, kind in backends.DEVICES.items() if kind == device.type))
+        release = _UNKNOWN if first.unavailable() else first.release()
+        old = digest(self.fingerprint, f"{release} on {machine}", settings.gated_under())
         if nested := nested_code(model_dir, ADDED):
             self.fingerprint = digest(self.fingerprint, nested)
-            own = digest(self.fingerprint, self.hardware, settings.gated_under())
-            self.id, baked = self._inherit(model, model_dir, self.id, own)
+        own = digest(self.fingerprint, machine, settings.gated_under())
+        self.id = heirs.inherited(model, own) or _inherit(model, model_dir, old, own)
         self.store = model.target(self.id)
-        self.baked = open_baked(model_dir, baked)
+        self._release = release if self.id == old else _UNKNOWN
+        if self.id != own:
+            with contextlib.suppress(StoreError, OSError):
+                self.store.change(self._with_release)
+                hardware = f"{self._release} on {machine}"
+                self.store.record(lambda ledger: ledger.but(hardware=ledger.hardware or hardware))
+        self.baked = open_baked(model_dir, own)
+        if self.id == old and not heirs.has_decided(self.baked):
+            self.baked = open_baked(model_dir, old)
         self.baked_current: Current | None = None
         """What serves until the store has been read and says otherwise."""
         with contextlib.suppress(StoreError):
             self.baked_current = self.baked.current()
 
-    def _inherit(self, model: ModelStore, model_dir: Path, old: str, own: str) -> tuple[str, str]:
-        """The ids in the store and in the archive. `old` leaves out the nested code."""
-        heir = heirs.Heir(fingerprint=self.fingerprint)
-        stored, baked = model.target(old), open_baked(model_dir, old)
-        in_store, in_archive = heirs.heir_of(stored), heirs.heir_of(baked)
-        inherits = in_store == heir
-        if in_store is None and in_archive in (None, heir):
-            settled = any(map(heirs.has_decided, (model.target(own), open_baked(model_dir, own))))
-            if not settled and any(map(heirs.has_decided, (stored, baked))):
-                inherits = heirs.claim(stored, heir)
-        from_archive = in_archive == heir or (inherits and in_archive is None)
-        return old if inherits else own, old if from_archive and heirs.has_decided(baked) else own
+    def _with_release(self, current: Current) -> Current:
+        return current.but(release=current.release or self._release)
+
+    def seen(self, current: Current) -> Current:
+        """With only the routes that this worker may load."""
+        return self._with_release(current).seen_by(self.hardware)
 
     def fetch(self, artifact: Artifact) -> Path:
         """From the archive if it is baked in, else from the store. Raises Damaged."""
         with contextlib.suppress(Damaged):
             return self.baked.fetch(artifact)
         return self.store.fetch(artifact)
+
+
+def _inherit(model: ModelStore, model_dir: Path, old: str, own: str) -> str:
+    """`old` if only that has anything in the store or the archive, and no other heir."""
+
+    def has_decided(name: str) -> bool:
+        return any(map(heirs.has_decided, (model.target(name), open_baked(model_dir, name))))
+
+    inherits = has_decided(old) and not has_decided(own) and heirs.claim(model.target(old), own)
+    return old if inherits else own
 
 
 def _weights_digest(interceptors: Sequence[Interceptor]) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 
+from servetune.errors import Damaged
 from servetune.store import heirs
 from servetune.store.blobs import FolderBlobs
 from servetune.store.documents import Documents, encode
@@ -23,22 +25,21 @@ def open_baked(model_dir: Path, target: str) -> TargetStore:
 
 def baked_files(target: str, store: TargetStore, engine: Engine) -> dict[str, bytes | Path]:
     """What to add to an archive, by path. Raises Damaged."""
-    served = {route.signature.id for route in engine.routes}
+    current, ledger = store.current() or Current(), store.ledger()
     attempts = {
         signature: attempt.but(export=None, pending=(), outcome="kept", reason="It was baked in.")
-        for signature, attempt in store.ledger().attempts.items()
-        if signature in served
+        for signature, attempt in ledger.attempts.items()
+        if engine.route(signature)
     }
-    pin = (store.current() or Current()).pin
+    kept = Current(published=engine.id, engines=(engine,), pin=current.pin, release=current.release)
     files: dict[str, bytes | Path] = {
-        "current.json": encode(Current(published=engine.id, engines=(engine,), pin=pin)),
-        "ledger.json": encode(Ledger(attempts=attempts)),
+        "current.json": encode(kept),
+        "ledger.json": encode(Ledger(attempts=attempts, hardware=ledger.hardware)),
     }
-    if heir := heirs.heir_of(store):
-        files[heirs.FILE] = encode(heir)
     for artifact in (route.artifact for route in engine.routes):
         folder = store.fetch(artifact)
         files |= {f"files/{artifact.id}/{name}": folder / name for name in artifact.files}
+    target = heirs.heir_of(store) or target
     return {f"{FOLDER}/{target}/{name}": content for name, content in files.items()}
 
 
@@ -48,9 +49,15 @@ def seed(store: TargetStore, baked: TargetStore) -> None:
     if given is None or not (store.current() or Current()).is_blank():
         return
     for route in given.engines[0].routes:
-        store.put_artifact(baked.fetch(route.artifact), route.artifact)
-    attempts = baked.ledger().attempts
-    store.record(lambda ledger: ledger.but(attempts=attempts | ledger.attempts))
+        with contextlib.suppress(Damaged):  # the adopter finds that too, and bans the route
+            store.put_artifact(baked.fetch(route.artifact), route.artifact)
+    made = baked.ledger()
+    store.record(
+        lambda ledger: ledger.but(
+            attempts=made.attempts | ledger.attempts, hardware=ledger.hardware or made.hardware
+        )
+    )
     changes = {"published": given.published, "engines": given.engines, "pin": given.pin}
+    changes |= {"release": given.release} if given.release else {}
     store.change(lambda current: current.but(**changes) if current.is_blank() else current)
     store.note(f"Engine {given.published} was taken from the archive.")

@@ -17,6 +17,8 @@ from servetune.traffic.signature import Signature
 ORIGINAL = "original"
 _HISTORY = 8
 _BANS = 64
+OTHER_RELEASES = 2
+"""For how many releases, beside a builder's own, routes and attempts are kept."""
 
 FileName = Annotated[str, Field(pattern=r"^([^./][^/]*)?$")]
 
@@ -58,7 +60,7 @@ class Route(Data):
     label: str
     backend: str
     release: str = ""
-    """The backend's. Empty in a target whose id holds it."""
+    """The backend's. If it is empty, `Current.release` says."""
     precision: str
     artifact: Artifact
     envelope: Envelope
@@ -95,11 +97,12 @@ class Route(Data):
     @property
     def id(self) -> str:
         """The same for routes that give the same answers to the same calls."""
-        return digest(self.signature.id, self.artifact.id, self.envelope, self.cut, self.padding)
+        parts = self.signature.id, self.artifact.id, self.envelope, self.cut, self.padding
+        return digest(*parts, self.release) if self.release else digest(*parts)
 
 
 class Engine(Data):
-    """A set of routes, the busiest first, that is adopted as one."""
+    """A set of routes, the busiest first. Of a signature's, a worker takes the first it can run."""
 
     id: str
     routes: tuple[Route, ...]
@@ -145,9 +148,32 @@ class Current(Data):
     purges: int = 0
     builder: str | None = None
     """The token of the only lease that may publish."""
+    release: str = ""
+    """Of the routes that name none. Empty while only the target's id holds it."""
+
+    def can_run(self, route: Route, hardware: str) -> bool:
+        release = route.release or self.release
+        return not release or release in hardware.partition(" on ")[0].split(", ")
+
+    def seen_by(self, hardware: str) -> Current:
+        """With only the routes that such a worker takes. Never to be stored."""
+        engines = []
+        for engine in self.engines:
+            taken: dict[str, Route] = {}
+            for route in engine.routes:
+                if self.can_run(route, hardware):
+                    taken.setdefault(route.signature.id, route)
+            if taken:
+                engines.append(engine.but(routes=tuple(taken.values())))
+        return self.but(engines=tuple(engines))
 
     def engine(self, engine_id: str | None) -> Engine | None:
         return next((engine for engine in self.engines if engine.id == engine_id), None)
+
+    def route(self, signature: str) -> Route | None:
+        """The published one."""
+        engine = self.engine(self.published)
+        return engine.route(signature) if engine else None
 
     def serving(self, mode: str = "auto") -> Engine | None:
         return self.engine(self.pin or (self.published if mode == "auto" else None))
@@ -159,12 +185,18 @@ class Current(Data):
     def banned(self, engine_id: str) -> bool:
         return any(ban.engine == engine_id for ban in self.bans)
 
-    def publishing(self, route: Route, now: float, order: list[str]) -> Current:
-        """With `route` added to the published engine. `order` has the busiest signature first."""
-        before = self.engine(self.published)
-        routes = {r.signature.id: r for r in (*(before.routes if before else ()), route)}
-        ranked = [routes[key] for key in dict.fromkeys([*order, *routes]) if key in routes]
-        return self._with(Engine.of(ranked, now))
+    def publishing(self, route: Route, now: float, order: Sequence[str], hardware: str) -> Current:
+        """With `route` in the published engine, in place of those that its builder can run.
+
+        `order` has the busiest signature first.
+        """
+        before, key = self.engine(self.published), route.signature.id
+        routes: dict[str, list[Route]] = {signature: [] for signature in order}
+        for old in before.routes if before else ():
+            routes.setdefault(old.signature.id, []).append(old)
+        others = [old for old in routes.get(key, ()) if not self.can_run(old, hardware)]
+        routes[key] = [*others[-OTHER_RELEASES:], route]
+        return self._with(Engine.of([r for group in routes.values() for r in group], now))
 
     def _with(self, engine: Engine) -> Current:
         older = [e for e in self.engines if e.id != engine.id]
@@ -183,19 +215,19 @@ class Current(Data):
         )
         return self.but(engines=tuple(engines))
 
-    def banning(self, ban: Ban) -> Current:
-        """With an engine out of service. A rollback goes to the sound one before it.
+    def banning(self, ban: Ban, instead: Route | None = None) -> Current:
+        """With an engine out of service. Its routes that are not to blame serve on as another.
 
-        Otherwise the routes that are not to blame serve on, as an engine of their own.
+        `instead` stands in for the one to blame. A rollback of all goes to the sound engine before.
         """
         after, published, pin = self, self.published, self.pin
-        if ban.kind == "rollback":
+        if whole := ban.kind == "rollback" and not ban.faulty:
             successor = self._sound_before(ban.engine)
             published = successor if published == ban.engine else published
         else:
-            after, successor = after._without(ban, ban.engine)
-            after, published = after._without(ban, published)
-        if pin == ban.engine and successor and ban.kind != "rollback":
+            after, successor = after._without(ban, ban.engine, instead)
+            after, published = after._without(ban, published, instead)
+        if pin == ban.engine and successor and not whole:
             pin = successor
         elif pin == ban.engine:  # never back to an engine that the operator pinned away from
             pin = None if published in (None, successor) else successor or ORIGINAL
@@ -204,23 +236,38 @@ class Current(Data):
             ban = ban.but(faulty=same.faulty | ban.faulty, artifacts=same.artifacts + ban.artifacts)
         return after.but(published=published, pin=pin, bans=(*earlier, ban)[-_BANS:])
 
-    def _without(self, ban: Ban, engine_id: str | None) -> tuple[Current, str | None]:
+    def _without(
+        self, ban: Ban, engine_id: str | None, instead: Route | None
+    ) -> tuple[Current, str | None]:
         """With what is left of an engine after a ban, and the id of that."""
         engine = self.engine(engine_id)
         if engine is None or not ban.faulty:
             return self, None if engine_id == ban.engine else engine_id
-        left = [route for route in engine.routes if route.id not in ban.faulty.values()]
-        if len(left) == len(engine.routes):
+        swapped = (instead if r.id in ban.faulty.values() else r for r in engine.routes)
+        left = {route.id: route for route in swapped if route}
+        if tuple(left.values()) == engine.routes:
             return self, engine_id
-        rest = Engine.of(left, ban.time)
+        same = (e for e in self.engines if {route.id for route in e.routes} == left.keys())
+        rest = next(same, Engine.of(list(left.values()), ban.time))
         return (self._with(rest), rest.id) if left else (self, None)
 
-    def _sound_before(self, engine_id: str) -> str | None:
+    def _older(self, engine_id: str) -> Sequence[Engine]:
         ids = [engine.id for engine in self.engines]
-        faulty = {route for ban in self.bans for route in ban.faulty.values()}
+        return self.engines[ids.index(engine_id) + 1 :] if engine_id in ids else ()
+
+    def _is_blamed(self, route: Route) -> bool:
         withdrawn = {a for ban in self.bans if ban.kind != "rollback" for a in ban.artifacts}
-        for engine in self.engines[ids.index(engine_id) + 1 :] if engine_id in ids else ():
-            blamed = any(r.id in faulty or r.artifact.id in withdrawn for r in engine.routes)
-            if not blamed and not self.banned(engine.id):
-                return engine.id
-        return None
+        faulty = {key for ban in self.bans for key in ban.faulty.values()}
+        return route.id in faulty or route.artifact.id in withdrawn
+
+    def _sound_before(self, engine_id: str) -> str | None:
+        sound = (e for e in self._older(engine_id) if not any(map(self._is_blamed, e.routes)))
+        return next((engine.id for engine in sound if not self.banned(engine.id)), None)
+
+    def route_before(self, engine_id: str, route: Route) -> Route | None:
+        """The sound route that a signature had before this one of an engine."""
+        condemned = {ban.engine for ban in self.bans if not ban.faulty}
+        older = (
+            e.route(route.signature.id) for e in self._older(engine_id) if e.id not in condemned
+        )
+        return next((r for r in older if r and r.id != route.id and not self._is_blamed(r)), None)

@@ -105,12 +105,12 @@ class Purge:
 
 def _without_routes(current: Current, signatures: set[str]) -> Current:
     """The engines that serve these are gone. The other routes of the published one serve on."""
-    gone = [e.id for e in current.engines if any(map(e.route, signatures))]
     published, now = current.engine(current.published), time.time()
-    if published and published.id in gone:
-        faulty = {r.signature.id: r.id for r in published.routes if r.signature.id in signatures}
-        ban = Ban(engine=published.id, kind="withdrawn", reason="", time=now, faulty=faulty)
-        current = current.banning(ban)
+    for route in published.routes if published else ():
+        if route.signature.id in signatures and current.published:
+            ban = Ban(engine=current.published, kind="withdrawn", reason="", time=now)
+            current = current.banning(ban.but(faulty={route.signature.id: route.id}))
+    gone = [e.id for e in current.engines if any(map(e.route, signatures))]
     for engine in gone:
         if not current.banned(engine):
             current = current.banning(Ban(engine=engine, kind="withdrawn", reason="", time=now))
@@ -153,6 +153,7 @@ def _without_requests(ledger: Ledger, current: Current, worded: set[str]) -> Led
         job="",
         builds=tuple(map(history, ledger.builds)),
         attempts=attempts,
+        shelved={},
         events=tuple(map(headline, ledger.events)),
     )
 

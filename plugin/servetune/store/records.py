@@ -9,7 +9,7 @@ from servetune.accuracy.evidence import Evidence
 from servetune.data import Data
 from servetune.errors import Refusal
 from servetune.machine import Process
-from servetune.store.manifests import Artifact, Route
+from servetune.store.manifests import OTHER_RELEASES, Artifact, Current, Route
 from servetune.traffic.drift import Window
 from servetune.traffic.envelope import Envelope
 from servetune.traffic.layout import Dims, Layout
@@ -110,9 +110,29 @@ class Ledger(Data):
     """Still set, with no lease held, if the builder was killed."""
     builds: tuple[Build, ...] = ()
     attempts: dict[str, Attempt] = {}
+    hardware: str = ""
+    """With which releases the `attempts` were made."""
+    shelved: dict[str, dict[str, Attempt]] = {}
+    """The attempts with other releases, by their `hardware`."""
     rebuilds: int = 0
     """The operator's requests that have been taken up."""
     events: tuple[Event, ...] = ()
+
+    def seen_by(self, hardware: str, current: Current) -> Ledger:
+        """With the attempts of such a worker. A route that it can run stands for one of its own."""
+        if self.hardware in ("", hardware):
+            return self.but(hardware=hardware)
+        seen = current.seen_by(hardware)
+        shared = {
+            key: attempt.but(outcome="kept", final=False, refusal=None, pending=())
+            for key, attempt in self.attempts.items()
+            if seen.route(key)
+        }
+        latest = {key: attempt.but(export=None) for key, attempt in self.attempts.items()}
+        shelved = self.shelved | {self.hardware: latest}
+        attempts = shared | shelved.pop(hardware, {})
+        kept = dict(list(shelved.items())[-OTHER_RELEASES:])
+        return self.but(hardware=hardware, attempts=attempts, shelved=kept)
 
     def finishing(self, build: Build) -> Ledger:
         return self.but(running=None, builds=(*self.builds, build)[-_BUILDS:])

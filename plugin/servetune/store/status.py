@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -29,12 +29,14 @@ def describe_workers(
             damage = f"{error} Workers keep what they have; 'servetune rebuild' starts afresh."
         except Unfamiliar as error:
             damage = f"{error} Workers keep what they have."
-    wanted = current.serving(lead.mode)
+    hardware = [lead, *(worker for worker in workers if worker.engine)][-1].hardware
+    seen, ledger = current.seen_by(hardware), ledger.seen_by(hardware, current)
+    engine = seen.serving(lead.mode)
     adopted = [worker.engine for worker in workers if worker.engine]
-    engine = wanted
-    if workers and (wanted is None or wanted.id not in adopted):
-        engine = current.engine(adopted[-1]) if adopted else None
-    state, why = _state(workers, engine, current, ledger, lease, lead.mode)
+    if workers and (engine is None or engine.id not in adopted):
+        engine = seen.engine(adopted[-1]) if adopted else None
+    state, why = _state(workers, engine, seen, ledger, lease, lead.mode)
+    why = " ".join([why, *dict.fromkeys(_unrunnable(current, workers))])
     calls = sum(worker.calls for worker in workers)
     builds = [*ledger.builds]
     if ledger.running and lease is None:
@@ -45,7 +47,7 @@ def describe_workers(
         "state": state,
         "why": damage or why,
         "refusals": [asdict(a.refusal) for a in ledger.attempts.values() if a.refusal],
-        "engine": engine and _engine(engine),
+        "engine": engine and _engine(engine, current),
         "builder": lease and _builder(lease, ledger),
         "workers": [_worker(worker) for worker in workers],
         "builds": [build.model_dump(mode="json") for build in builds],
@@ -58,11 +60,23 @@ def describe_workers(
         "fallbacks": dict(sum((Counter(worker.fallbacks) for worker in workers), Counter())),
         "close_calls": sum(worker.fallbacks.get(CLOSE_CALL, 0) for worker in workers),
         "engines": [
-            _engine(e) | {"banned": current.banned(e.id), "published": e.id == current.published}
+            _engine(e, current)
+            | {"banned": current.banned(e.id), "published": e.id == current.published}
             for e in current.engines
         ],
         "events": [event.model_dump(mode="json") for event in ledger.events],
     }
+
+
+def _unrunnable(current: Current, workers: Sequence[Heartbeat]) -> Iterator[str]:
+    for worker in workers:
+        engine, hardware = current.serving(worker.mode), worker.hardware
+        routes = engine.routes if engine and hardware else ()
+        served = {route.signature.id for route in routes if current.can_run(route, hardware)}
+        for route in routes:
+            if route.signature.id not in served:
+                built = f"was built with {route.release or current.release}"
+                yield f"The route for {route.signature} {built}, but a worker has {hardware}."
 
 
 def _state(
@@ -89,7 +103,7 @@ def _state(
         return "building", building
     if wanted:
         return "building", f"Engine {wanted.id} is being loaded and checked."
-    if mode == "observe" and current.published and not current.pin:
+    if mode == "observe" and current.engine(current.published) and not current.pin:
         return "untuned", f"Observing: engine {current.published} serves once you pin it."
     if ledger.running:
         return "building", f"The last builder was killed. {busiest.why}"
@@ -97,13 +111,14 @@ def _state(
     return "untuned" if tried or current.pin else "recording", busiest.why
 
 
-def _engine(engine: Engine) -> dict[str, Any]:
+def _engine(engine: Engine, current: Current) -> dict[str, Any]:
     routes = [
         {
             "signature": route.signature.id,
             "call": str(route.signature),
             "label": route.label,
             "backend": route.backend,
+            "release": route.release or current.release,
             "precision": route.precision,
             "speedup": round(route.speedup, 2),
             "original_ms": round(route.original_ms, 3),

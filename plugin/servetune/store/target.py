@@ -179,7 +179,9 @@ class TargetStore:
         current, ledger = self.current() or Current(), self.ledger()
         wanted = {route.artifact.id for engine in current.engines for route in engine.routes}
         wanted.update([ledger.archive.id] if ledger.archive else [])
-        for attempt in ledger.attempts.values():
+        for attempt in (
+            a for by in (ledger.attempts, *ledger.shelved.values()) for a in by.values()
+        ):
             wanted.update(pending.route.artifact.id for pending in attempt.pending)
             wanted.update([attempt.export.artifact.id] if attempt.export else [])
         return wanted

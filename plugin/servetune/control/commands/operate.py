@@ -26,9 +26,15 @@ def reload(model: Model, timeout: Timeout = operations.TIMEOUT) -> None:
     print(operations.reload(model, timeout=timeout))
 
 
-def rollback(model: Model, timeout: Timeout = operations.TIMEOUT) -> None:
+def rollback(
+    model: Model,
+    signature: Annotated[
+        str | None, typer.Option(metavar="ID", help="Only this signature's route; see status.")
+    ] = None,
+    timeout: Timeout = operations.TIMEOUT,
+) -> None:
     """Go back to the engine before, or to the original."""
-    print(operations.rollback(model, timeout=timeout))
+    print(operations.rollback(model, timeout=timeout, signature=signature))
 
 
 def pin(

@@ -57,6 +57,7 @@ def _details(console: Console, found: dict[str, Any]) -> None:
     for route in found["engine"]["routes"] if found["engine"] else ():
         times = f"{route['original_ms']:g} ms -> {route['engine_ms']:g} ms"
         facts.append(["route", f"{route['call']}: {route['label']}, {times}"])
+        facts.append(["", f"signature {route['signature']}, built with {route['release']}"])
         for name, kind in route["outputs"].items():
             also = " and as labels" if name in route["also_labels"] else ""
             facts.append(["output", f"{name}, judged as {kind}{also}"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import parse_qs, unquote
+from urllib.parse import parse_qsl, unquote
 
 from servetune.control import operations
 from servetune.control.status import all_statuses, model_status
@@ -18,6 +18,7 @@ _ACTIONS: dict[str, Callable[..., str]] = {
     "pin": operations.pin,
     "unpin": operations.unpin,
 }
+_QUERIES = {"pin": "engine", "rollback": "signature"}
 _CODES = {UnknownModel: 404, Conflict: 409, NotFollowed: 504}
 # The Java side ends this process after 120 seconds.
 _TIMEOUT = 100
@@ -38,16 +39,19 @@ def answer(method: str, uri: str, home: Home | None = None) -> Answer:
     if method != ("POST" if action else "GET"):
         return _message(405, f"{method} is not allowed here. {_USAGE}")
 
-    # A misspelt or empty parameter must not pin another engine than the one that was meant.
-    given = parse_qs(query, keep_blank_values=True)
-    engines = given.pop("engine", []) if action == "pin" else []
-    if given or len(engines) > 1 or "" in engines:
-        return _message(400, f"{query!r} is not understood. Only pin takes a query: ?engine=ID.")
+    # A misspelt or empty parameter must not pin or roll back anything but what was meant.
+    given = parse_qsl(query, keep_blank_values=True)
+    if len(given) > 1 or any(
+        key != _QUERIES.get(action or "") or not value for key, value in given
+    ):
+        takes = "Only pin takes ?engine=ID, and only rollback ?signature=ID."
+        return _message(400, f"{query!r} is not understood. {takes}")
 
     model = "/".join(parts)
     try:
         if action:
-            return _message(200, _ACTIONS[action](model, *engines, home=home, timeout=_TIMEOUT))
+            said = _ACTIONS[action](model, home=home, timeout=_TIMEOUT, **dict(given))
+            return _message(200, said)
         return 200, model_status(model, home) if parts else {"models": all_statuses(home)}
     except (ServeTuneError, OSError) as error:
         code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), 500)

@@ -59,16 +59,17 @@ class Journal:
         if ledger.runs != job.order.basis and ledger.job != job.id:
             self._renew(released=True)
             raise Conflict("Another builder has been at work since this one was ordered.")
-        self.earlier = {
-            task.signature: ledger.attempts.get(task.signature, Attempt())
-            for task in job.order.tasks
-        }
         token = self._lease.token
-        store.change(lambda current: current.but(builder=token))
+        self._current = store.change(lambda current: current.but(builder=token))
+        attempts = ledger.seen_by(job.hardware, self._current).attempts
+        self.earlier = {t.signature: attempts.get(t.signature, Attempt()) for t in job.order.tasks}
         store.record(self._begin)
         threading.Thread(target=self._keep_alive, daemon=True).start()
 
     def _begin(self, ledger: Ledger) -> Ledger:
+        ledger = ledger.seen_by(self.job.hardware, self._current)
+        if self.job.order.rebuilds:  # an operator overrules the refusals under every release
+            ledger = ledger.but(shelved={})
         if ledger.running:
             ledger = ledger.finishing(ledger.running)
         ledger = ledger.but(runs=ledger.runs + 1, job=self.job.id)
@@ -175,7 +176,7 @@ class Journal:
                 raise Conflict("This builder has lost its lease, and may not publish.")
             if self.is_banned(route, current):
                 return current
-            return current.publishing(route, time.time(), list(self.job.busiest))
+            return current.publishing(route, time.time(), self.job.busiest, self.job.hardware)
 
         current = self.store.change(publishing)
         engine = current.engine(current.published)

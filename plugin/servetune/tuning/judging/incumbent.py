@@ -50,8 +50,7 @@ class Incumbent:
 
     def _published(self) -> Route | None:
         current = self._journal.store.current() or Current()
-        engine = current.engine(current.published)
-        return engine.route(self._samples.signature.id) if engine else None
+        return current.seen_by(self._journal.job.hardware).route(self._samples.signature.id)
 
     def _load(self, route: Route) -> LoadedRoute | None:
         try:
