@@ -200,7 +200,7 @@ class Tuner:
             self.launcher.stop()
             erase_local(self.model)
         bans = [b for b in current.bans if b.kind == "withdrawn" and b.time > self._latest_ban]
-        attempts = target.store.ledger().attempts
+        attempts = target.store.ledger().seen_by(target.hardware, current).attempts
         for state, recorder in self._recorders.items():
             attempt = attempts.get(state.id)
             if purged:
@@ -235,7 +235,7 @@ class Tuner:
             # An operator need not wait for this worker to see traffic of its own.
             keys = self.model.signatures()
             traffic = [policy.Traffic(key, self.model.traffic(key).entries()) for key in keys]
-        snapshot = policy.Snapshot(time.time(), traffic, current, ledger)
+        snapshot = policy.Snapshot(time.time(), traffic, current, ledger, target.hardware)
         decision = policy.decide(snapshot, self.settings)
         if isinstance(decision, policy.Wait):
             self._why = decision.why
