@@ -39,8 +39,7 @@ def rebuild(
     asked = {}
     for name, target in targets.items():
         target.check()
-        done = target.ledger().rebuilds
-        ask = partial(_asking, done)
+        ask = partial(_asking, target.ledger().rebuilds)
         asked[name] = target.change(ask, repair=True).rebuilds
     if not wait:
         return "A rebuild is ordered."
@@ -227,15 +226,11 @@ def _serves(worker: Heartbeat, current: Current) -> bool:
 def _follow(
     served: Served, timeout: float, done: Callable[[Heartbeat, Current], bool] = _serves
 ) -> None:
+    def is_behind(worker: Heartbeat) -> bool:
+        return not done(worker, served.model.target(worker.target or "").current() or Current())
+
     deadline = time.monotonic() + timeout
-    while True:
-        behind = [
-            worker
-            for worker in _workers(served)
-            if not done(worker, served.model.target(worker.target or "").current() or Current())
-        ]
-        if not behind:
-            return
+    while behind := list(filter(is_behind, _workers(served))):
         if time.monotonic() > deadline:
             pids = ", ".join(str(worker.process.pid) for worker in behind)
             raise NotFollowed(

@@ -12,6 +12,23 @@ from rich.table import Table
 from servetune.control.status import all_statuses, model_status
 from servetune.store.store import default_home
 
+_WORKERS = {
+    "replica": "Replica",
+    "pid": "Worker",
+    "engine": "Engine",
+    "calls": "Calls",
+    "engine_calls": "By engine",
+    "shadow_rows": "Shadow rows",
+    "problem": "Problem",
+}
+_CANDIDATES = {
+    "label": "Candidate",
+    "verdict": "Verdict",
+    "speedup": "Speed-up",
+    "reason": "Reason",
+}
+_ENGINES = {"id": "Stored engine", "label": "Kind", "speedup": "Speed-up", "state": "State"}
+
 
 def status(
     model: Annotated[
@@ -34,11 +51,12 @@ def status(
             _details(console, found)
 
 
-def _table(console: Console, columns: list[str], rows: list[list[object]]) -> None:
+def _table(console: Console, columns: dict[str, str], rows: list[dict[str, Any]]) -> None:
+    """`columns` has the heading of each key."""
     if rows:
-        table = Table(*columns, box=None, pad_edge=False)
+        table = Table(*columns.values(), box=None, pad_edge=False)
         for row in rows:
-            table.add_row(*("-" if cell is None else str(cell) for cell in row))
+            table.add_row(*("-" if row[key] is None else str(row[key]) for key in columns))
         console.print()
         console.print(table)
 
@@ -66,36 +84,12 @@ def _details(console: Console, found: dict[str, Any]) -> None:
     for name, fact in facts:
         console.print(f"{name!s:9}{fact or '-'}", soft_wrap=True)
 
-    _table(
-        console,
-        ["Replica", "Worker", "Engine", "Calls", "By engine", "Shadow rows", "Problem"],
-        [
-            [
-                f"{w['host']}/{w['replica']}",
-                *(
-                    w[k]
-                    for k in ("pid", "engine", "calls", "engine_calls", "shadow_rows", "problem")
-                ),
-            ]
-            for w in found["workers"]
-        ],
-    )
+    workers = [w | {"replica": f"{w['host']}/{w['replica']}"} for w in found["workers"]]
+    _table(console, _WORKERS, workers)
     latest = found["builder"] or (found["builds"][-1] if found["builds"] else {"candidates": []})
-    _table(
-        console,
-        ["Candidate", "Verdict", "Speed-up", "Reason"],
-        [[c["label"], c["verdict"], c["speedup"], c["reason"]] for c in latest["candidates"]],
-    )
-    _table(
-        console,
-        ["Stored engine", "Kind", "Speed-up", "State"],
-        [
-            [
-                e["id"],
-                e["label"],
-                e["speedup"],
-                "banned" if e["banned"] else "published" if e["published"] else None,
-            ]
-            for e in found["engines"]
-        ],
-    )
+    _table(console, _CANDIDATES, latest["candidates"])
+    engines = [
+        e | {"state": "banned" if e["banned"] else "published" if e["published"] else None}
+        for e in found["engines"]
+    ]
+    _table(console, _ENGINES, engines)
