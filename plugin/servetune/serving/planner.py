@@ -54,7 +54,7 @@ class Planner:
             # An operator need not wait for this worker to see traffic of its own.
             keys = model.signatures()
             traffic = [policy.Traffic(key, model.traffic(key).entries()) for key in keys]
-        snapshot = policy.Snapshot(time.time(), traffic, current, ledger)
+        snapshot = policy.Snapshot(time.time(), traffic, current, ledger, target.hardware)
         decision = policy.decide(snapshot, self._worker.settings)
         if isinstance(decision, policy.Wait):
             self.why = decision.why

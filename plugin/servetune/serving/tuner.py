@@ -110,7 +110,8 @@ class Tuner(Interception):
         if purged := done is not None and current.purges > done:
             self.launcher.stop()
             erase_local(self.model)
-        self.recorders.step(current, target.store.ledger(), purged)
+        ledger = target.store.ledger().seen_by(target.hardware, current)
+        self.recorders.step(current, ledger, purged)
         if done is not None:
             self._follower.purges = current.purges
 

@@ -247,7 +247,7 @@ class ProvedShapes:
                 low, high = 0, tables[name] - 1
             elif samples.calls[0].inputs[index].is_floating_point() and index not in masks:
                 low, high = low - (high - low) / 4, high + (high - low) / 4
-            limits.append((low, high))
+            limits.append((float(low), float(high)))  # as when read back: a route's id hashes them
         return tuple(limits)
 
     def _output_dims(self) -> tuple[Dims, ...]:
