@@ -33,6 +33,7 @@ QUICK = {
     "min_samples": 200,
     "precisions": ["fp32"],
     "min_speedup": 0,
+    "backends": ["onnxruntime", "tensorrt"],
     "shadow_share": 0,
     "close_calls": 0,
 }

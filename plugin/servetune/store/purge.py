@@ -142,6 +142,7 @@ def _without_requests(ledger: Ledger, current: Current, worded: set[str]) -> Led
         signature: attempt.but(
             outcome=attempt.outcome if attempt.outcome in _SUCCESSES else "kept",
             reason="The samples of its build were purged.",
+            refusal=None,
             final=False,
             pending=(),
         )
