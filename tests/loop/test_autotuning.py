@@ -23,7 +23,7 @@ from servetune.tuning.job.journal import Journal
 from support.rig import candidates, only
 
 
-def test_case_2_growing_lengths_are_answered_at_once_and_end_in_a_better_engine(tuned):
+def test_growing_lengths_are_answered_at_once_and_end_in_a_better_engine(tuned):
     worker = tuned(cooldown=0, drift_window=100)
     old = worker.check()
     worker.send(400)
@@ -146,20 +146,20 @@ def test_scales_and_the_export_are_reused_while_the_samples_are_the_same(rig, mo
 
 
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
-def test_case_16_new_weights_start_from_the_samples_and_never_from_the_engines(tuned, version):
+def test_new_weights_start_from_the_samples_and_never_from_the_engines(tuned, version):
     worker = tuned(seed=1, version=version)
     assert worker.check() == "original" and worker.jobs
     if version == "2.0":
         assert worker.build()["engine"]["id"] == worker.check()
 
 
-def test_case_16_an_engine_of_other_hardware_or_another_release_is_not_loaded(tuned, monkeypatch):
+def test_an_engine_of_other_hardware_or_another_release_is_not_loaded(tuned, monkeypatch):
     monkeypatch.setattr("onnxruntime.__version__", "0.1")
     worker = tuned()
     assert worker.check() == "original" and worker.jobs
 
 
-def test_case_16_a_truncated_engine_is_built_again(tuned, tmp_path, monkeypatch):
+def test_a_truncated_engine_is_built_again(tuned, tmp_path, monkeypatch):
     monkeypatch.setattr("servetune.policy._FIRST_RETRY", 0)
     monkeypatch.setattr("servetune.serving.adopter._FIRST_RETRY", 0)
     for path in (tmp_path / "home").glob("models/*/targets/*/files/*/*"):
@@ -170,7 +170,7 @@ def test_case_16_a_truncated_engine_is_built_again(tuned, tmp_path, monkeypatch)
     assert worker.check() != "original"
 
 
-def test_case_17_no_engine_is_left_behind_by_good_or_failed_swaps(tuned, monkeypatch):
+def test_no_engine_is_left_behind_by_good_or_failed_swaps(tuned, monkeypatch):
     worker, alive = tuned(), weakref.WeakSet()
     monkeypatch.setattr(LoadedRoute, "warm", lambda route: alive.add(route))
     for index in range(100):
@@ -185,7 +185,7 @@ def test_case_17_no_engine_is_left_behind_by_good_or_failed_swaps(tuned, monkeyp
     assert len(alive) == 1
 
 
-def test_case_22_a_gpu_without_tensorrt_says_what_to_install(rig, monkeypatch, caplog):
+def test_a_gpu_without_tensorrt_says_what_to_install(rig, monkeypatch, caplog):
     def on_a_gpu(*_, describe=identity.hardware_of):
         return describe(torch.device("cuda:0"))
 

@@ -23,7 +23,7 @@ def bert(tmp_path_factory):
     worker.close()
 
 
-def test_case_1_shapes_outside_the_traffic_get_the_right_answer(bert):
+def test_shapes_outside_the_traffic_get_the_right_answer(bert):
     assert bert.check(length=3) != "original"
     assert bert.check(length=48) != "original"
     assert bert.check(batch=9) == "original"
@@ -31,11 +31,11 @@ def test_case_1_shapes_outside_the_traffic_get_the_right_answer(bert):
     assert bert.status()["fallbacks"][OUTSIDE_PROFILES] >= 1
 
 
-def test_case_4_batch_of_five_after_only_batch_one(bert):
+def test_an_engine_built_from_single_rows_answers_a_batch(bert):
     assert bert.check(batch=5) != "original"
 
 
-def test_case_6_keyword_order_and_model_output(bert):
+def test_keywords_in_any_order_get_the_originals_kind_of_output(bert):
     _, kwargs = bert.make_call()
     backwards = transformers.BatchEncoding(dict(reversed(kwargs.items())))
     assert bert.check(((), dict(backwards))) != "original"
@@ -44,7 +44,7 @@ def test_case_6_keyword_order_and_model_output(bert):
     assert output.loss is None and output[0] is output.logits
 
 
-def test_case_7_another_dtype_is_another_signature(bert):
+def test_another_dtype_is_another_signature(bert):
     _, kwargs = bert.make_call()
     assert bert.check(((), {name: value.int() for name, value in kwargs.items()})) == "original"
     assert bert.check(((), kwargs)) != "original"
@@ -148,7 +148,7 @@ def test_cases_7_and_14_images_with_bad_values_and_odd_strides(rig):
     assert worker.status()["fallbacks"][OUTSIDE_RANGE] == 2
 
 
-def test_case_3_two_clusters_get_a_profile_each(rig):
+def test_two_clusters_get_a_profile_each(rig):
     worker = rig("Text")
     lengths = iter([14, 390, 16, 400, 18, 410] * 50)
     status = worker.tune(make=lambda: worker.make_call(length=next(lengths)))
@@ -164,7 +164,7 @@ def test_a_branch_on_length_is_kept_as_a_guard(rig):
     assert worker.check(length=41) == "original"
 
 
-def test_case_5_profiles_stop_at_the_models_minimum_length(rig):
+def test_profiles_stop_at_the_models_minimum_length(rig):
     worker = rig("MinimumLength")
     wide = worker.tune()["engine"]["routes"][0]["profiles"][-1]
     assert 7 <= wide["wave"]["min"][1] <= 8
@@ -226,7 +226,7 @@ def test_padding_declared_unused_is_cut_and_comes_back_as_zeros(rig):
     assert logits.shape == (1, 64, 3) and not logits[:, 10:].any()
 
 
-def test_case_9_int8_that_ruins_the_boxes_is_refused_and_the_search_spares_that_layer(rig):
+def test_int8_that_ruins_the_boxes_is_refused_and_the_search_spares_that_layer(rig):
     worker = rig("Detector", precisions=["int8"])
     worker.send(1500)
     status = worker.build()
@@ -239,7 +239,7 @@ def test_case_9_int8_that_ruins_the_boxes_is_refused_and_the_search_spares_that_
     assert isinstance(worker.call(*worker.make_call()[0]), zoo.Found)
 
 
-def test_case_10_an_engine_that_is_not_faster_is_not_adopted(rig):
+def test_an_engine_that_is_not_faster_is_not_adopted(rig):
     worker = rig("Classifier", min_speedup=1000, precisions=["fp32", "fp16"])
     worker.send()
     status = worker.build()

@@ -30,13 +30,17 @@ def test_the_builder_refuses_once(rig, model, reason):
     worker.send()
     status = worker.build()
     assert status["state"] == "untuned" and reason in status["why"]
+    (refusal,) = status["refusals"]
+    assert refusal["remedy"] and status["why"].endswith(f"{refusal['what']} {refusal['remedy']}")
+    assert refusal["kind"] == ("export" if model == "BranchesOnValues" else "module")
+    assert refusal["kind"] == "module" or refusal["where"].startswith("zoo.py:")
     worker.send(300)
-    assert not worker.jobs and worker.answered_by == "original"
+    assert not worker.jobs and worker.status()["engine_share"] == 0
 
 
 def test_dropout_that_shows_only_in_a_recorded_answer_is_named(rig, monkeypatch):
     monkeypatch.setattr("servetune.tuning.original.module.reproduces", lambda *_: True)
-    monkeypatch.setattr("servetune.tuning.original.samples.reproduces", lambda *_: False)
+    monkeypatch.setattr("servetune.tuning.original.recording.reproduces", lambda *_: False)
     worker = rig("Noisy")
     worker.send()
     assert "call eval()" in worker.build()["why"]
@@ -64,13 +68,12 @@ def test_the_worker_sees_it_and_builds_nothing(rig, model, reason):
     assert b"private sentence" not in stored
 
 
-def test_case_5_an_integer_input_that_drives_a_slice(rig):
+def test_an_integer_that_drives_a_slice_is_not_frozen(rig):
     worker = rig("SlicesByInput")
     worker.send()
-    worker.build()
-    for count in (1, 2, 3, 0, 7):
-        worker.check(((torch.ones(1, 16), torch.tensor(count)), {}))
-    assert not worker.jobs
+    assert "branches on the values" in worker.build()["why"]
+    calls = [((torch.ones(1, 16), torch.tensor(count)), {}) for count in (1, 2, 3, 0, 7)]
+    assert set(map(worker.check, calls)) == {"original"} and not worker.jobs
 
 
 def test_weights_changed_after_adoption(rig):
@@ -79,17 +82,15 @@ def test_weights_changed_after_adoption(rig):
         lambda module: setattr(module, "body", torch.nn.Linear(16, 32).requires_grad_(False)),
         lambda module: module.classifier.weight.data.mul_(2),
     ]
-    rig("Classifier").tune()
+    engine = rig("Classifier").tune()["engine"]["id"]
     for change in changes:
         worker = rig("Classifier")
         worker.send(2)
-        assert worker.check() != "original"
+        assert worker.check() == engine
         for module in (worker.model, worker.plain):
             torch.manual_seed(1)
             with torch.no_grad():
                 change(module)
-        if change is changes[-1]:  # a write through .data is seen by the background look
-            worker.tuner.interceptors[0].watch.inspect()
         assert worker.check() == "original"
         worker.step()
         assert "changed after initialize" in worker.tuner.heartbeat.problem
@@ -118,7 +119,7 @@ def test_a_check_that_waits_for_the_engine_still_decides_who_answers(tuned, leng
     assert not state.pending and state.fallbacks[HOOKED] == interceptor.passed[HOOKED] == 1
     for hook in hooks:
         hook.remove()
-    assert worker.check() != "original"
+    assert worker.check() == worker.status()["engine"]["id"]
 
 
 def test_oversized_calls_are_said_and_do_not_end_recording(rig):

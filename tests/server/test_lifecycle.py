@@ -73,7 +73,7 @@ def until(server, condition, model="m/1"):
         assert time.monotonic() < deadline, status
 
 
-def test_case_19_a_build_may_take_longer_than_torchserves_timeouts(server):
+def test_a_build_may_take_longer_than_torchserves_timeouts(server):
     server.hold.touch()
     assert {ask(server) for _ in range(200)} == {"original"}
     worker = until(server, lambda status: status["builder"] and status["workers"][0]["pid"])
@@ -129,7 +129,7 @@ def test_a_baked_archive_starts_tuned_under_a_second_name(server):
     assert server.manage("DELETE", "/models/other").status == 200
 
 
-def test_case_20_a_second_version_is_unregistered_mid_build(server):
+def test_a_second_version_is_unregistered_mid_build(server):
     server.hold.touch()
     server.register("m", "v2.mar")
     builder = psutil.Process(until(server, lambda status: status["builder"], "m/2")["pid"])
@@ -144,7 +144,7 @@ def test_case_20_a_second_version_is_unregistered_mid_build(server):
     assert model_status("m/2", server.home)["builder"] is None
 
 
-def test_case_20_the_server_is_stopped_mid_build(server):
+def test_the_server_is_stopped_mid_build(server):
     operations.rebuild("m", server.home)
     until(server, lambda status: status["builder"])
     assert server.stop() == [] and model_status("m/1", server.home)["builder"] is None
