@@ -1,6 +1,8 @@
 # make demo ARGS="--traffic reviews.txt"      make test ARGS="-m 'not server'"
 BIN := .venv/bin
 JOBS := 3
+# TorchServe imports OpenVINO where it is installed, and that import is reported to Intel.
+export OPENVINO_TELEMETRY_OPTOUT := 1
 
 .PHONY: help setup demo test lint soak
 

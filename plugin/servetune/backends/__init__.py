@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 DEVICES = {
     "onnxruntime": "cpu",
+    "openvino": "cpu",
     "tensorrt": "cuda",
 }
 """Every backend, with the kind of device that it runs on. The first of a kind is its default."""
