@@ -1,17 +1,19 @@
-# make demo ARGS="--traffic reviews.txt"      make test ARGS="-m 'not server'"
+# make demo ARGS="--traffic reviews.txt"      make test ARGS="-k rollback"
 BIN := .venv/bin
 JOBS := 3
+PYTEST = $(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
 # TorchServe imports OpenVINO where it is installed, and that import is reported to Intel.
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: help setup demo test lint soak
+.PHONY: help setup demo test test-all lint soak
 
 help:
-	@echo "make demo    tune a pretrained model in a real TorchServe"
-	@echo "make test    run the tests"
-	@echo "make lint    run ruff and mypy"
-	@echo "make soak    put a loaded server through swaps, drift, kills and damage"
-	@echo "make setup   only set up .venv and Java, as the others do first"
+	@echo "make demo      tune a pretrained model in a real TorchServe"
+	@echo "make test      run the tests, but for the slow ones"
+	@echo "make test-all  run those, and then the slow ones"
+	@echo "make lint      run ruff, mypy and import-linter"
+	@echo "make soak      put a loaded server through swaps, drift, kills and damage"
+	@echo "make setup     only set up .venv and Java, as the others do first"
 
 setup:
 	@scripts/setup test
@@ -21,7 +23,10 @@ demo:
 	@$(BIN)/servetune demo $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test
+	$(PYTEST) -m slow
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)
@@ -30,3 +35,4 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
