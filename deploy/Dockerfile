@@ -17,6 +17,7 @@ RUN pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu 
     && pip install --no-cache-dir "servetune[demo,s3]@file:///src" \
     && useradd --create-home --uid 1000 serve
 
+ENV OPENVINO_TELEMETRY_OPTOUT=1
 USER 1000
 WORKDIR /home/serve
 COPY deploy/config.properties ./
