@@ -6,16 +6,9 @@ import sys
 
 import typer
 
-from servetune.control.commands import operate
-from servetune.control.commands.bake import bake
+from servetune.control.commands import operate, prepare
 from servetune.control.commands.build import build
-from servetune.control.commands.demo import demo
-from servetune.control.commands.doctor import doctor
-from servetune.control.commands.endpoint import endpoint
-from servetune.control.commands.report import report
-from servetune.control.commands.samples import samples
 from servetune.control.commands.status import status
-from servetune.control.commands.wrap import wrap
 from servetune.errors import ServeTuneError, Unreachable
 
 app = typer.Typer(
@@ -25,9 +18,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    *(demo, wrap, status),
+    *(prepare.demo, prepare.wrap, status),
     *(operate.rebuild, operate.reload, operate.rollback, operate.pin, operate.unpin, operate.purge),
-    *(report, doctor, endpoint, build, samples, bake),
+    *(operate.report, prepare.doctor, prepare.endpoint, build, operate.samples, operate.bake),
 ):
     app.command()(command)
 

@@ -1,1 +1,1 @@
-"""One module for each command of `servetune`."""
+"""The commands of `servetune`: their options, and what they print."""

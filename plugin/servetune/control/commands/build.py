@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -129,7 +128,8 @@ def build(
             return CalibrationSet.from_file(path, model, shapes, cast=_items(cast), limits=limits)
         return CalibrationSet.from_folder(path, model, cast=_items(cast), limits=limits)
 
-    with _progress() as progress:
+    console = Console(stderr=True, markup=False, highlight=False)
+    with console.status(""):  # On a terminal, a spinner below the steps.
         batches = CalibrationSet.from_random(model, shapes) if random_data else read(calibration)
         held_out = read(validation)
         from servetune.library.build import build_engine
@@ -153,7 +153,7 @@ def build(
             save_cache=save_cache,
             limits=limits,
             threads=threads or usable_cores(),
-            progress=progress,
+            progress=lambda step: console.print(f"{step}..."),
         )
     typer.echo("\n".join(_summary(result)))
 
@@ -179,14 +179,6 @@ def _summary(result: BuildResult) -> Iterator[str]:
     if result.random:
         yield "Note: calibrated on random data. Use this engine for trials of speed only."
     yield from (f"Note: {note}" for note in result.notes)
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
-    """Prints each step on standard error, with a spinner below it on a terminal."""
-    console = Console(stderr=True, markup=False, highlight=False)
-    with console.status(""):
-        yield lambda step: console.print(f"{step}...")
 
 
 def _gate_settings(items: list[str]) -> GateSettings:

@@ -1,12 +1,16 @@
-"""`servetune rebuild`, `reload`, `rollback`, `pin`, `unpin` and `purge`."""
+"""The commands that act on one served model, or write a file of it."""
 
 from __future__ import annotations
 
+import re
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from servetune.control import bake as baking
 from servetune.control import operations
+from servetune.control.status import one_version
 
 Model = Annotated[str, typer.Argument(help="NAME or NAME/VERSION.")]
 Timeout = Annotated[float, typer.Option(min=0, help="Seconds to wait for the workers.")]
@@ -62,3 +66,42 @@ def purge(
 ) -> None:
     """Delete all that requests have left. Engines that hold no word of one stay."""
     print(operations.purge(model, timeout=timeout, engines=engines))
+
+
+def report(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="NAME, or NAME/VERSION.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="By default, MODEL-report.html."),
+    ] = None,
+) -> None:
+    """Write one HTML page on a model's traffic, engines, candidates and history."""
+    from servetune.control.report.page import write_report  # Keeps jinja2 out of other commands.
+
+    name = re.sub(r"[^\w.-]", "-", model)
+    typer.echo(f"Wrote {write_report(model, output or Path(f'{name}-report.html'))}")
+
+
+def samples(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
+    signature: Annotated[
+        str | None, typer.Option(help="Which signature, by id; by default the busiest.")
+    ] = None,
+) -> None:
+    """Write a served model's calibration set, profiles and ONNX graph, for offline tools."""
+    from servetune.library.recorded_traffic import write_samples
+
+    served = one_version(model)
+    print(write_samples(served.model, served.targets.values(), output, signature))
+
+
+def bake(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .mar, .tar.gz or folder.")],
+    archive: Annotated[
+        Path | None, typer.Option(help="The archive that is served, if no worker runs here.")
+    ] = None,
+) -> None:
+    """Write an archive that starts tuned: it holds the current engine, and no samples."""
+    print(baking.bake(model, output, archive))
