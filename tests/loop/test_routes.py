@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from servetune.control import operations
 from servetune.control.bake import bake
 from servetune.control.cli import app
-from servetune.control.endpoint.routes import answer
+from servetune.control.endpoint import answer
 from servetune.errors import Conflict
 from servetune.hosts.torchserve.archives import make_archive
 from servetune.model.route import LoadedRoute

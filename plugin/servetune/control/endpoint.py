@@ -1,7 +1,12 @@
-"""From a method and a URI to a status code and a JSON document."""
+"""The routes under /servetune on TorchServe's management port.
+
+ServeTuneEndpoint.java runs `python -m servetune.control.endpoint METHOD URI` for each request.
+"""
 
 from __future__ import annotations
 
+import json
+import sys
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qsl, unquote
@@ -60,3 +65,8 @@ def answer(method: str, uri: str, home: Home | None = None) -> Answer:
 
 def _message(code: int, message: str) -> Answer:
     return code, {"code": code, "message": message}
+
+
+if __name__ == "__main__":
+    code, document = answer(sys.argv[1], sys.argv[2])
+    print(code, json.dumps(document, indent=2), sep="\n")

@@ -1,1 +1,0 @@
-"""The routes under /servetune on TorchServe's management port."""
