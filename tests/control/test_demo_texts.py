@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from servetune.control.demo.measure import class_names
-from servetune.control.demo.texts import Texts, python_prose, read_texts
+from servetune.control.demo.texts import Texts, class_names, python_prose, read_texts
 from servetune.errors import ServeTuneError
 
 TEXTS = ("fine, really", "Zoë left")

@@ -34,6 +34,7 @@ def make_archives(model: str, store: Path, overrides: Mapping[str, object]) -> d
 
 def _save(model: str, folder: Path) -> dict[int, str]:
     import transformers
+    from transformers import AutoModel, AutoModelForSequenceClassification
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -47,11 +48,7 @@ def _save(model: str, folder: Path) -> dict[int, str]:
         if architecture.endswith(_GENERATORS) or not hasattr(config, "vocab_size"):
             raise ServeTuneError(f"{model} is a {architecture}. {_REMEDY}")
         classifier = architecture.endswith("ForSequenceClassification")
-        loader = (
-            transformers.AutoModelForSequenceClassification
-            if classifier
-            else transformers.AutoModel
-        )
+        loader = AutoModelForSequenceClassification if classifier else AutoModel
         loaded = loader.from_pretrained(model, trust_remote_code=False)
         if loaded.main_input_name != "input_ids":
             raise ServeTuneError(f"{model} is a {architecture}. {_REMEDY}")

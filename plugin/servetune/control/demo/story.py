@@ -11,11 +11,10 @@ from pathlib import Path
 
 from rich.console import Console
 
-from servetune.control.demo.measure import class_names, compare
 from servetune.control.demo.model import AFTER, BEFORE, make_archives
 from servetune.control.demo.run import Run, is_settled
 from servetune.control.demo.summary import print_candidates, print_comparison
-from servetune.control.demo.texts import Texts, python_prose, read_texts
+from servetune.control.demo.texts import Texts, class_names, python_prose, read_texts
 from servetune.control.report.page import write_report
 from servetune.errors import ServeTuneError
 from servetune.hosts.torchserve.endpoint_jar import build_jar
@@ -64,15 +63,14 @@ def run_demo(
             status = run.tune(given.texts, timeout)
             console.print("Measuring both archives side by side")
             texts, truth = _closing_texts(console, given, classes)
-            comparison = compare(*run.side_by_side(texts), truth)
+            before, after = run.side_by_side(texts)
             if properties:
                 _show_endpoint(console, server)
             settled, status = is_settled(status), run.status()
             report = write_report(AFTER, folder / "report.html", home) if keep and status else None
 
         print_candidates(console, status)
-        if comparison:
-            print_comparison(console, comparison)
+        print_comparison(console, before, after, truth)
         console.print(f"Failed requests: {len(run.failures)} of {run.sent:,}")
         if report:
             command = f"SERVETUNE_HOME={shlex.quote(str(home))} servetune status {AFTER}"

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from servetune.control.demo.measure import Comparison
+from servetune.hosts.torchserve.client import Reply
+from servetune.store.manifests import ORIGINAL
+
+_ENGINE_HEADER = "X-ServeTune-Engine"
 
 
 def print_candidates(console: Console, status: Mapping[str, Any]) -> None:
     table = Table("Build", "Candidate", "Verdict", "Speed-up", "Rows", "Reason", box=box.SIMPLE)
     for number, build in enumerate(status.get("builds", ()), 1):
         for candidate in build["candidates"]:
-            speedup = candidate.get("speedup")
             table.add_row(
                 str(number),
-                candidate.get("label") or candidate["precision"],
+                candidate["label"],
                 candidate["verdict"],
-                f"{speedup:.1f}x" if speedup else "",
-                f"{candidate['rows']:,}" if candidate.get("rows") else "",
+                f"{candidate['speedup']:.1f}x" if candidate["speedup"] else "",
+                f"{candidate['rows']:,}" if candidate["rows"] else "",
                 candidate["reason"],
             )
     if table.rows:
@@ -35,24 +39,37 @@ def print_candidates(console: Console, status: Mapping[str, Any]) -> None:
         console.print(table)
 
 
-def print_comparison(console: Console, comparison: Comparison) -> None:
-    before, after = comparison.before, comparison.after
+def print_comparison(
+    console: Console,
+    before: Sequence[Reply],
+    after: Sequence[Reply],
+    truth: Sequence[str | None] | None,
+) -> None:
+    """Compare the replies to the same texts, leaving out those that failed on either side."""
+    rows = [at for at in range(len(before)) if before[at].status == after[at].status == 200]
+    if not rows:
+        return
+    sides = before, after
     table = Table("Through TorchServe", "Before", "After", "", box=box.SIMPLE)
-    for name, old, new in (
-        ("Median", before.median_ms, after.median_ms),
-        ("95th percentile", before.p95_ms, after.p95_ms),
-    ):
+    for name, rank in (("Median", 50), ("95th percentile", 95)):
+        old, new = (np.percentile([1000 * side[at].seconds for at in rows], rank) for side in sides)
         table.add_row(name, f"{old:.2f} ms", f"{new:.2f} ms", f"{old / new:.2f}x")
-    if before.accuracy is not None and after.accuracy is not None:
-        change = f"{100 * (after.accuracy - before.accuracy):+.2f} points"
-        table.add_row("Accuracy", f"{before.accuracy:.2%}", f"{after.accuracy:.2%}", change)
+    if labels := {at: truth[at] for at in rows if truth and truth[at]}:
+        old, new = (
+            np.mean([side[at].json()["label"] == label for at, label in labels.items()])
+            for side in sides
+        )
+        table.add_row("Accuracy", f"{old:.2%}", f"{new:.2%}", f"{100 * (new - old):+.2f} points")
     console.print(table)
-    likeness = (
-        f"{comparison.likeness:.1%} of the labels are the same"
-        if comparison.classifier
-        else f"the mean cosine between the answers is {comparison.likeness:.4f}"
-    )
-    console.print(
-        f"On {comparison.requests:,} texts, an engine answered {comparison.engine_share:.1%} and "
-        f"{likeness}."
-    )
+    share = np.mean([after[at].headers.get(_ENGINE_HEADER, ORIGINAL) != ORIGINAL for at in rows])
+    likeness = _likeness([(before[at].json(), after[at].json()) for at in rows])
+    console.print(f"On {len(rows):,} texts, an engine answered {share:.1%} and {likeness}.")
+
+
+def _likeness(pairs: Sequence[tuple[Any, Any]]) -> str:
+    """A classifier answers with a mapping, and an encoder with a vector."""
+    if isinstance(pairs[0][0], dict):
+        same = np.mean([old["label"] == new["label"] for old, new in pairs])
+        return f"{same:.1%} of the labels are the same"
+    cosines = [np.dot(old, new) / (math.hypot(*old) * math.hypot(*new) or 1) for old, new in pairs]
+    return f"the mean cosine between the answers is {np.mean(cosines):.4f}"

@@ -8,6 +8,7 @@ import io
 import random
 import re
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import dropwhile
@@ -58,6 +59,20 @@ def read_texts(path: Path) -> Texts:
     if not found.texts:
         raise ServeTuneError(f"{path} holds no text. Put one request's text on each line.")
     return found
+
+
+def class_names(labels: Sequence[str], classes: Mapping[int, str]) -> list[str | None] | None:
+    """The model's class for each label, by name or by number, unless most labels match none."""
+    by_name = {name.casefold(): name for name in classes.values()}
+
+    def match(label: str) -> str | None:
+        with suppress(ValueError, KeyError):
+            return by_name.get(label.casefold()) or classes[float(label)]  # type: ignore[index]
+        return None
+
+    names = [match(label) for label in labels]
+    matched = sum(name is not None for name in names)
+    return names if matched > 0.9 * sum(map(bool, labels)) else None
 
 
 def _decode(path: Path) -> str:
