@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from servetune.traffic.layout import Shapes
 
 WIDTH, LEFT, RIGHT = 760, 64, 620
 _BINS = 80
-_PROFILE_ROW = 18
+PROFILE_ROW = 18
 _LABEL_GAP = 14
 # The figure that says most about an engine's answers comes first.
 _FIGURES = {
@@ -84,24 +83,12 @@ class Bar(NamedTuple):
     calls: int
 
 
-class Band(NamedTuple):
-    """A profile over the histogram. One that is `cut` goes on past the right edge."""
-
-    left: float
-    opt: float
-    right: float
-    y: float
-    cut: bool
-    range: Range
-
-
-@dataclass(frozen=True)
-class Histogram:
+class Histogram(NamedTuple):
     title: str
     x: Scale
     y: Scale
     bars: list[Bar]
-    bands: list[Band]
+    profiles: tuple[Range, ...]
 
 
 def histogram(axis: Axis) -> Histogram:
@@ -113,7 +100,7 @@ def histogram(axis: Axis) -> Histogram:
     for size, calls in axis.calls.items():
         binned[size // step * step] += calls
 
-    top = 14 + _PROFILE_ROW * len(axis.ranges)
+    top = 14 + PROFILE_ROW * len(axis.ranges)
     x = Scale(-0.5, end + step - 0.5, LEFT, RIGHT)
     y = Scale(0, max(1, *binned.values()), top + (150 if len(binned) > 1 else 60), top)
     bars = [
@@ -126,18 +113,7 @@ def histogram(axis: Axis) -> Histogram:
         )
         for first, calls in sorted(binned.items())
     ]
-    bands = [
-        Band(
-            x.at(low - 0.5),
-            x.at(opt),
-            x.at(high + 0.5),
-            y=10 + _PROFILE_ROW * row,
-            cut=high > x.high,
-            range=(low, opt, high),
-        )
-        for row, (low, opt, high) in enumerate(axis.ranges)
-    ]
-    return Histogram(" = ".join(axis.names), x, y, bars, bands)
+    return Histogram(" = ".join(axis.names), x, y, bars, axis.ranges)
 
 
 class Point(NamedTuple):
@@ -147,8 +123,7 @@ class Point(NamedTuple):
     candidate: Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Scatter:
+class Scatter(NamedTuple):
     figure: str
     better: str
     x: Scale

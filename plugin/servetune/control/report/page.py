@@ -68,6 +68,7 @@ def render(status: Mapping[str, Any], traffic: Sequence[Calls]) -> str:
     )
     environment.filters |= {"moment": _moment, "number": _number}
     environment.globals |= {"WIDTH": charts.WIDTH, "LEFT": charts.LEFT, "RIGHT": charts.RIGHT}
+    environment.globals["PROFILE_ROW"] = charts.PROFILE_ROW
     return environment.get_template("page.html").render(
         status=status,
         routes=list(routes.values()),
