@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import threading
 import time
-import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException, HTTPMessage
@@ -31,20 +30,18 @@ class Reply:
         return json.loads(self.body)
 
 
-class Client:
+class Client(threading.local):
     """One kept-alive connection per thread. It never retries, so no failure is hidden."""
 
-    def __init__(self, port: int, token: str | None = None, timeout: float = 300) -> None:
-        self.port = port
-        self.token = token
-        self._timeout = timeout
-        self._local = threading.local()
+    def __init__(self, port: int, token: str | None = None) -> None:
+        self._headers = {"authorization": f"Bearer {token}"} if token else {}
+        self._connection = _Connection(HOST, port, timeout=300)
 
     def request(
         self, method: str, path: str, body: object = None, headers: Mapping[str, str] | None = None
     ) -> Reply:
         """Send bytes as they are, a string as UTF-8 text, and anything else as JSON."""
-        sent = {"authorization": f"Bearer {self.token}"} if self.token else {}
+        sent = dict(self._headers)
         if isinstance(body, str):
             body, sent["content-type"] = body.encode(), "text/plain"
         elif isinstance(body, bytes | bytearray):
@@ -53,27 +50,19 @@ class Client:
             body, sent["content-type"] = json.dumps(body).encode(), "application/json"
         sent.update((name.lower(), value) for name, value in (headers or {}).items())
 
-        connection = self._connection()
         start = time.perf_counter()
         try:
-            connection.request(method, path, body, sent)
-            response = connection.getresponse()
+            self._connection.request(method, path, body, sent)
+            response = self._connection.getresponse()
             answer = response.read()
         except (OSError, HTTPException) as error:
-            connection.close()
+            self._connection.close()
             return Reply(0, HTTPMessage(), repr(error).encode(), time.perf_counter() - start)
         return Reply(response.status, response.headers, answer, time.perf_counter() - start)
 
-    def _connection(self) -> HTTPConnection:
-        held = getattr(self._local, "held", None)
-        if held is None:
-            held = self._local.held = _Held(HTTPConnection(HOST, self.port, timeout=self._timeout))
-        return held.connection
 
+class _Connection(HTTPConnection):
+    """Closes when its thread, or its client, is gone."""
 
-class _Held:
-    """Closes a connection when its thread, or its client, is gone."""
-
-    def __init__(self, connection: HTTPConnection) -> None:
-        self.connection = connection
-        weakref.finalize(self, connection.close)
+    def __del__(self) -> None:
+        self.close()

@@ -22,8 +22,6 @@ from servetune.hosts.torchserve.client import HOST, Client, Reply
 from servetune.hosts.torchserve.java import find_java
 from servetune.hosts.torchserve.processes import Family, exit_on_signals
 
-__all__ = ["Reply", "TorchServe"]
-
 _PORTS = ("inference", "management", "metrics", "grpc_inference", "grpc_management")
 _PROPERTIES = {
     "default_workers_per_model": "1",
