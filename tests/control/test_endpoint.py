@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from servetune.control.cli import app
 from servetune.errors import ServeTuneError
 from servetune.hosts.torchserve.client import Client
-from servetune.hosts.torchserve.endpoint_jar import build_jar
+from servetune.hosts.torchserve.java import build_jar
 from servetune.hosts.torchserve.server import TorchServe
 
 pytestmark = pytest.mark.server

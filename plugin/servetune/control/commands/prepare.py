@@ -10,7 +10,7 @@ import typer
 from servetune.control.doctor.checks import run_checks
 from servetune.errors import ServeTuneError
 from servetune.hosts.torchserve.archives import wrap_archive
-from servetune.hosts.torchserve.endpoint_jar import build_jar
+from servetune.hosts.torchserve.java import build_jar
 from servetune.hosts.torchserve.model_config import parse_assignments
 from servetune.hosts.torchserve.processes import exit_on_signals
 

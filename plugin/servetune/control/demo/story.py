@@ -17,7 +17,7 @@ from servetune.control.demo.summary import print_candidates, print_comparison
 from servetune.control.demo.texts import Texts, class_names, python_prose, read_texts
 from servetune.control.report.page import write_report
 from servetune.errors import ServeTuneError
-from servetune.hosts.torchserve.endpoint_jar import build_jar
+from servetune.hosts.torchserve.java import build_jar
 from servetune.hosts.torchserve.model_config import apply_overrides
 from servetune.hosts.torchserve.processes import exit_on_signals
 from servetune.hosts.torchserve.server import TorchServe

@@ -19,8 +19,7 @@ from servetune import backends
 from servetune.backends.finding import Finding
 from servetune.control.doctor import runtimes
 from servetune.errors import ServeTuneError, Unreachable
-from servetune.hosts.torchserve.endpoint_jar import frontend_jar
-from servetune.hosts.torchserve.java import find_java, java_remedy
+from servetune.hosts.torchserve.java import find_java, frontend_jar, java_remedy
 from servetune.settings import Settings
 from servetune.store.s3 import PROBE
 from servetune.store.store import Store
