@@ -186,7 +186,7 @@ def test_a_count_is_read_as_it_was_meant_or_refused(tmp_path_factory, count, for
     typed = form.format(count).replace(",", "." if european else ",")
     try:
         made = wrap_members(
-            tmp_path_factory.getbasetemp(), files(f"{HEAD}  build_threads: {typed}"), {}
+            tmp_path_factory.getbasetemp(), files(f"{HEAD}  build_threads: {typed}"), {}, []
         )
     except ServeTuneError as error:
         assert "line 3" in str(error) and typed != str(count)

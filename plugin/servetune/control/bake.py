@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import io
-from functools import partial
 from pathlib import Path
 
 from servetune.control.status import Served, one_version
@@ -34,7 +32,7 @@ def bake(model: str, output: Path, archive: Path | None = None, home: Home | Non
     check_paths(source, output)
     notes: list[str] = []
     with read_archive(source, set(ADDED)) as members:
-        added = {name: _member(content) for name, content in files.items()}
+        added = {name: Member.of(content) for name, content in files.items()}
         write_archive(output, wrap_members(source, members, {}, notes) | added)
     return "\nNote: ".join([f"Wrote {output} with {' and '.join(engines)}.", *notes])
 
@@ -47,9 +45,3 @@ def _served_folder(served: Served) -> Path:
         f"No worker of {served.model.name} runs on this machine, so its files are not here. "
         "Name the wrapped archive that is served with --archive."
     )
-
-
-def _member(content: bytes | Path) -> Member:
-    if isinstance(content, bytes):
-        return Member.of(content)
-    return Member(content.stat().st_size, partial(io.FileIO, content))

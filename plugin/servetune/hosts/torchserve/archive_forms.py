@@ -38,8 +38,11 @@ class Member:
     deflated: bool = False
 
     @classmethod
-    def of(cls, content: bytes) -> Member:
-        return cls(len(content), partial(io.BytesIO, content))
+    def of(cls, content: bytes | Path) -> Member:
+        if isinstance(content, bytes):
+            return cls(len(content), partial(io.BytesIO, content))
+        facts = content.stat()
+        return cls(facts.st_size, partial(io.FileIO, content), bool(facts.st_mode & 0o100))
 
     def read(self) -> bytes:
         with self.open() as stream:
@@ -79,7 +82,7 @@ def read_archive(source: Path, left_out: Collection[str] = ()) -> Iterator[dict[
             entries = list(source.iterdir())
             root = entries[0] if len(entries) == 1 and entries[0].is_dir() else source
             root = source if root.name == "MAR-INF" else root
-            yield dict(_folder_members(source, root, (), left_out=left_out))
+            yield dict(_folder_members(source, root, left_out))
             return
         with source.open("rb") as stream:
             gzipped = stream.read(2) == b"\x1f\x8b"
@@ -160,25 +163,18 @@ def _tar_members(source: Path, tar: tarfile.TarFile) -> Iterator[tuple[str, Memb
 
 
 def _folder_members(
-    source: Path,
-    folder: Path,
-    parents: tuple[str, ...],
-    prefix: str = "",
-    left_out: Collection[str] = (),
+    source: Path, folder: Path, left_out: Collection[str] = (), above: tuple[Path, ...] = ()
 ) -> Iterator[tuple[str, Member]]:
-    parents = (*parents, os.path.realpath(folder))
+    """`above` has the folders that lead to this one, from the archive's top."""
+    way = (*above, folder)
     for path in sorted(p for p in folder.iterdir() if p.name not in left_out):
-        name, real = prefix + path.name, os.path.realpath(path)
+        name, real = path.relative_to(way[0]).as_posix(), os.path.realpath(path)
         if not Path(real).is_relative_to(source.resolve()):
             raise _leaves(source, name)
-        if path.is_dir() and real not in parents:
-            yield from _folder_members(source, path, parents, f"{name}/")
+        if path.is_dir() and real not in map(os.path.realpath, way):
+            yield from _folder_members(source, path, above=way)
         elif path.is_file():
-            facts = path.stat()
-            yield (
-                name,
-                Member(facts.st_size, partial(io.FileIO, path), bool(facts.st_mode & 0o100)),
-            )
+            yield name, Member.of(path)
         else:
             raise _no_file(source, name)
 

@@ -71,13 +71,9 @@ def wrap_archive(source: Path, target: Path, overrides: Mapping[str, object] = {
 
 
 def wrap_members(
-    source: Path,
-    members: Mapping[str, Member],
-    overrides: Mapping[str, object],
-    notes: list[str] | None = None,
+    source: Path, members: Mapping[str, Member], overrides: Mapping[str, object], notes: list[str]
 ) -> dict[str, Member]:
     """The files of the self-tuning archive, given those of `source`. Adds to `notes`."""
-    notes = [] if notes is None else notes
     manifest = _read_manifest(source, members)
     model = manifest["model"]
     if model.get("configFile"):
@@ -211,22 +207,19 @@ def make_archive(
     files: Sequence[Path],
     config: Mapping[str, Any] | None = None,
     version: str = "1.0",
-    *,
-    serialized_file: Path | None = None,
-    model_file: Path | None = None,
-    requirements_file: Path | None = None,
+    **named: Path,
 ) -> None:
     """Run torch-model-archiver. `target`'s name decides the form.
 
     `handler` is a file, or a string for the manifest: a stock name, or `module:function` of one of
     `files`. A folder among `files` stands for its contents, as it does for the archiver.
+    `named` has its options for single files: `serialized_file`, `model_file` and `requirements_file`.
     """
     form = {"mar": "zip-store", "tgz": "tgz", "folder": "no-archive"}[form_of(target)]
     options = {"model-name": name, "version": version, "archive-format": form}
     if isinstance(handler, Path) or os.path.isfile(handler):
         handler = os.path.abspath(handler)
-    named = {"serialized": serialized_file, "model": model_file, "requirements": requirements_file}
-    options |= {f"{kind}-file": str(path.absolute()) for kind, path in named.items() if path}
+    options |= {option.replace("_", "-"): str(path.absolute()) for option, path in named.items()}
 
     with tempfile.TemporaryDirectory() as scratch, replacing(target) as draft:
         # The archiver reads commas and wildcards in --extra-files, so it gets a folder of links.

@@ -78,7 +78,8 @@ class ModelConfig(ConfigFile):
         spliced = self._spliced(ours)
         with strict_yaml.explained(self.name, self.text):
             with suppress(yaml.YAMLError):
-                if _canonical(yaml.safe_load(spliced)) == _canonical(wanted):
+                # Dumps are sorted, and equal for NaN too.
+                if yaml.safe_dump(yaml.safe_load(spliced)) == yaml.safe_dump(wanted):
                     return spliced.encode()
             # Braces, an indented top level or shared anchors: keep the nodes, lose the comments.
             kept = [entry for entry in self.entries if entry[0].value != SECTION]
@@ -117,7 +118,3 @@ class _Dumper(yaml.SafeDumper):
 
 _Dumper.add_representer(float, _Dumper.represent_float)
 _Dumper.add_multi_representer(str, lambda dumper, text: dumper.represent_str(str(text)))
-
-
-def _canonical(values: object) -> str:
-    return yaml.safe_dump(values)  # Sorted, and equal for NaN too.
