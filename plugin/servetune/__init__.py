@@ -10,31 +10,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from servetune.backends.options import BuildOptions
-    from servetune.errors import ServeTuneError
-    from servetune.library.build import BuildResult, build_engine
-    from servetune.settings import GateSettings
-    from servetune.traffic.fitting import fit_profiles
-    from servetune.traffic.profile import Profile
-    from servetune.tuning.calibration.cache import read_calibration_cache, write_calibration_cache
-    from servetune.tuning.calibration.conform import CalibrationLimits
-    from servetune.tuning.calibration.scales import collect_ranges
-    from servetune.tuning.calibration.sets import CalibrationSet
-
-__all__ = [
-    "BuildOptions",
-    "BuildResult",
-    "CalibrationLimits",
-    "CalibrationSet",
-    "GateSettings",
-    "Profile",
-    "ServeTuneError",
-    "build_engine",
-    "collect_ranges",
-    "fit_profiles",
-    "read_calibration_cache",
-    "write_calibration_cache",
-]
+    from servetune.backends.options import BuildOptions as BuildOptions
+    from servetune.errors import ServeTuneError as ServeTuneError
+    from servetune.library.build import BuildResult as BuildResult
+    from servetune.library.build import build_engine as build_engine
+    from servetune.settings import GateSettings as GateSettings
+    from servetune.traffic.fitting import fit_profiles as fit_profiles
+    from servetune.traffic.profile import Profile as Profile
+    from servetune.tuning.calibration.cache import read_calibration_cache as read_calibration_cache
+    from servetune.tuning.calibration.cache import (
+        write_calibration_cache as write_calibration_cache,
+    )
+    from servetune.tuning.calibration.conform import CalibrationLimits as CalibrationLimits
+    from servetune.tuning.calibration.scales import collect_ranges as collect_ranges
+    from servetune.tuning.calibration.sets import CalibrationSet as CalibrationSet
 
 _MODULES = {
     "BuildOptions": "backends.options",
@@ -50,6 +39,7 @@ _MODULES = {
     "read_calibration_cache": "tuning.calibration.cache",
     "write_calibration_cache": "tuning.calibration.cache",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
