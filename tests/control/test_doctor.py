@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 
 import pytest
@@ -146,3 +147,12 @@ def test_an_onnx_that_modelopt_does_not_support_is_pointed_out(
     install(tmp_path, "onnx", onnx)
     found = [f.remedy for subject, f in gpu_warnings().items() if subject == "ModelOpt"]
     assert found == [f"Run: pip install '{remedy}'" for remedy in remedies]
+
+
+def test_the_command_starts_without_torchserve_and_says_that_it_is_missing():
+    code = (
+        "import sys; sys.modules['ts'] = None; import servetune.control.cli;"
+        "from servetune.control.doctor.checks import check_torchserve; print(*check_torchserve())"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout.startswith("TorchServe fault not installed"), done.stderr

@@ -14,7 +14,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import ts
 import yaml
 
 from servetune.errors import ServeTuneError
@@ -146,6 +145,8 @@ def _check_handler(
     source: Path, handler: str, members: Mapping[str, Member], has_requirements: bool
 ) -> list[str]:
     """Look for the handler as TorchServe will. Returns a note if only the server can tell."""
+    import ts  # Only here, so that `servetune doctor` starts without it.
+
     file = posixpath.basename(handler.partition(":")[0])
     module = file.removesuffix(".py")
     forms = re.escape(module.replace(".", "/")) + r"(/__init__)?\.(pyc?|([\w-]+\.)?so)"
