@@ -214,7 +214,7 @@ def make_archive(
 
     `handler` is a file, or a string for the manifest: a stock name, or `module:function` of one of
     `files`. A folder among `files` stands for its contents, as it does for the archiver.
-    `named` has its options for single files: `serialized_file`, `model_file` and `requirements_file`.
+    `named` has its options `serialized_file`, `model_file` and `requirements_file`.
     """
     form = {"mar": "zip-store", "tgz": "tgz", "folder": "no-archive"}[form_of(target)]
     options = {"model-name": name, "version": version, "archive-format": form}
