@@ -10,7 +10,7 @@ os.environ.setdefault("JDK_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSeria
 import hypothesis
 import pytest
 
-from servetune.policy import BUILDER_NICENESS
+from servetune.machine import BUILDER_NICENESS
 
 # Level with the builders, which would otherwise wait for every test that runs beside them.
 os.nice(max(0, BUILDER_NICENESS - os.nice(0)))

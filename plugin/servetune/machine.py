@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import logging
 import math
 import os
+import signal
 import socket
+import sys
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +21,11 @@ import psutil
 
 from servetune.data import Data, digest
 
+BUILDER_NICENESS = 10
+"""A tenth of a contested core. At the very lowest priority a busy server is never tuned."""
+
+_PR_SET_PDEATHSIG = 1
+_PARENT_POLL = 0.25
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
@@ -62,6 +73,36 @@ def _pids() -> str:
         return digest(boot, os.readlink("/proc/self/ns/pid"))
     except OSError:
         return digest(socket.gethostname())
+
+
+def settle(parent: int) -> None:
+    """Yield to serving in every respect, and die with `parent`."""
+    logging.basicConfig(format="%(asctime)s %(process)d %(message)s", level=logging.WARNING)
+    logging.getLogger("servetune").setLevel(logging.INFO)
+    os.umask(0o077)
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, BUILDER_NICENESS)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        with contextlib.suppress(OSError, psutil.Error):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+            psutil.Process().ionice(psutil.IOPRIO_CLASS_BE, 7)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_PARENT_POLL)
+        end_group()
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def end_group() -> None:
+    """Kill this process, and its group if it leads one."""
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -19,8 +19,6 @@ from servetune.traffic.rows import HELD_OUT_SHARE
 
 FRESH_ROWS = "fresh rows"
 NEW_RULES = "the gate has new rules"
-BUILDER_NICENESS = 10
-"""A tenth of a contested core. At the very lowest priority a busy server is never tuned."""
 MOST_FAILURES = 3
 """Builds in a row that may fail of themselves before only an operator can order another."""
 

@@ -10,7 +10,8 @@ import sys
 import time
 from pathlib import Path
 
-from servetune.policy import BUILDER_NICENESS, Job, back_off
+from servetune.machine import BUILDER_NICENESS
+from servetune.policy import Job, back_off
 
 _LOG_BYTES = 4 * 2**20
 

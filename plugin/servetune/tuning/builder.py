@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING
 
 from servetune.data import digest
 from servetune.errors import Conflict, ServeTuneError, Untunable, discreet, one_line
-from servetune.machine import free_memory, memory_limit
+from servetune.machine import free_memory, memory_limit, settle
 from servetune.policy import MOST_FAILURES, Job, Task
 from servetune.store.purge import catch_up
 from servetune.store.store import ModelStore, Store
 from servetune.tuning.job import model_folder
 from servetune.tuning.job.device_lock import DeviceLock
 from servetune.tuning.job.journal import Journal
-from servetune.tuning.job.limits import CONTAINER, end_after, enforce, settle
+from servetune.tuning.job.limits import CONTAINER, end_after, enforce
 
 if TYPE_CHECKING:
     from torch import nn

@@ -14,13 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from servetune.errors import Conflict, ServeTuneError, StoreError, one_line
-from servetune.machine import Process
+from servetune.machine import Process, settle
 from servetune.policy import Job
 from servetune.store.records import Lease
 from servetune.store.store import ModelStore, Store
 from servetune.tuning.job import model_folder
 from servetune.tuning.job.journal import Journal
-from servetune.tuning.job.limits import settle
 
 _RETRIES = 2
 _POLL = 2.0

@@ -19,8 +19,8 @@ from servetune import backends
 from servetune.backends.interface import Order
 from servetune.data import Data
 from servetune.errors import ServeTuneError, discreet, one_line
+from servetune.machine import settle
 from servetune.store.manifests import Route
-from servetune.tuning.job.limits import settle
 
 _ERROR = "error.txt"
 

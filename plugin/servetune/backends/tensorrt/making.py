@@ -18,8 +18,8 @@ from servetune.backends.tensorrt.engine import LoadedEngine, plan_path, weights_
 from servetune.backends.tensorrt.library import is_rtx
 from servetune.backends.tensorrt.modelopt import quantize_with_modelopt
 from servetune.backends.tensorrt.sharing import share_weights
+from servetune.machine import settle
 from servetune.traffic.profile import Profile
-from servetune.tuning.job.limits import settle
 
 
 def build_plans(order: Order) -> None:

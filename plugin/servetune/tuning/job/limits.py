@@ -1,62 +1,25 @@
-"""How the builder and its children behave as processes: humble, bounded, never orphaned."""
+"""The limits on a builder's time and memory, and how it ends at one."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import itertools
-import logging
 import math
-import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import psutil
 
-from servetune.machine import memory_limit
-from servetune.policy import BUILDER_NICENESS
+from servetune.machine import end_group, memory_limit
 
-_PR_SET_PDEATHSIG = 1
 _POLL = 0.25
 _MEMORY_POLL = 0.05
 
 CONTAINER = "container"
 """Stands for a setting in a call of `stop`, where the limit is the control group's."""
-
-
-def settle(parent: int) -> None:
-    """Yield to serving in every respect, and die with `parent`."""
-    logging.basicConfig(format="%(asctime)s %(process)d %(message)s", level=logging.WARNING)
-    logging.getLogger("servetune").setLevel(logging.INFO)
-    os.umask(0o077)
-    with contextlib.suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, 0, BUILDER_NICENESS)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        with contextlib.suppress(OSError, psutil.Error):
-            Path("/proc/self/oom_score_adj").write_text("1000")
-            psutil.Process().ionice(psutil.IOPRIO_CLASS_BE, 7)
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(_POLL)
-        end_group()
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def end_group() -> None:
-    """Kill this process, and its group if it leads one."""
-    if os.getpgrp() == os.getpid():
-        os.killpg(0, signal.SIGKILL)
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Deadline:
