@@ -5,6 +5,7 @@ import os
 import sys
 import time
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -103,7 +104,7 @@ def test_a_build_that_is_stopped_after_publishing_does_not_end_tuning(tuned):
     worker.step()
     journal = Journal(worker.jobs[-1], worker.store)
     journal.report(worker.store.ledger().builds[0].candidates[0])
-    journal.cut_short("It took too long.", final=True)
+    journal.cut_short("it took too long.", final=True)
     worker.jobs.clear()
     worker.send(400, length=300)
     assert worker.jobs[0].order.trigger == "traffic left the profiles"
@@ -211,7 +212,8 @@ def test_too_little_memory_for_a_second_engine_or_a_build_is_said(tuned, monkeyp
 
     job = worker.jobs[-1]
     journal = Journal(job, worker.store)
-    builder._concluding(journal, None, lambda: builder._load(job, worker.tuner.model, worker.home))
+    with builder._concluding(journal):
+        builder._load(job, worker.tuner.model, worker.home, nullcontext())
     journal.close()
     build = worker.status()["builds"][-1]
     assert build["outcome"] == "skipped" and "of host memory" in build["reason"]

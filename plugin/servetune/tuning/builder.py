@@ -7,8 +7,8 @@ import os
 import pkgutil
 import shutil
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from servetune.data import digest
 from servetune.errors import Conflict, ServeTuneError, Untunable, discreet, one_line
 from servetune.machine import free_memory, memory_limit, settle
-from servetune.policy import MOST_FAILURES, Job, Task
+from servetune.policy import Job, Task
 from servetune.store.purge import catch_up
 from servetune.store.store import ModelStore, Store
 from servetune.tuning.job import model_folder
@@ -26,9 +26,6 @@ from servetune.tuning.job.limits import CONTAINER, end_after, enforce
 
 if TYPE_CHECKING:
     from torch import nn
-
-Watch = Callable[[Path, float], AbstractContextManager[None]]
-"""Encloses the host's loader, given its folder and its patience."""
 
 log = logging.getLogger("servetune")
 
@@ -55,49 +52,43 @@ def main() -> None:
     turn = DeviceLock(lock, journal.stage)
 
     def stuck(hindrance: str) -> None:
-        final = max(attempt.setbacks for attempt in journal.earlier.values()) + 1 >= MOST_FAILURES
-        advice = " Then run 'servetune rebuild'." if final else ""
-        journal.cut_short(f"The build was stopped: {hindrance}.{advice}", final)
+        advice = " Then run 'servetune rebuild'." if journal.is_last_try else ""
+        journal.cut_short(f"{hindrance}.{advice}", final=journal.is_last_try)
 
     def stop(reason: str, setting: str) -> None:
         if setting == CONTAINER:
             advice = "Raise its memory limit, run fewer workers, or set servetune.builder."
-            journal.cut_short(f"The build was stopped: {reason}. {advice}", final=False)
+            journal.cut_short(f"{reason}. {advice}", final=False)
         elif setting == "build_timeout" and (hindrance := turn.hindrance()):
             stuck(hindrance)
         else:
             advice = "Raise that setting, then run 'servetune rebuild'."
             passing = setting == "build_memory" and not job.settings.build_memory  # what was free
-            journal.cut_short(
-                f"The build was stopped: {reason} ({setting}). {advice}", final=not passing
-            )
+            journal.cut_short(f"{reason} ({setting}). {advice}", final=not passing)
 
     turn.take()
     reserve = group.reserve if (group := memory_limit()) else 0
     memory = job.settings.build_memory or int(0.8 * max(free_memory() - reserve, 0))
     deadline = enforce(job.settings.build_timeout, memory, stop)
-    watch = partial(
-        turn.initializing, deadline=deadline, give_up=lambda why: end_after(partial(stuck, why))
-    )
-
-    def build() -> None:
-        shutil.rmtree(work, ignore_errors=True)
-        run_tasks(_load(job, model, work / "model", watch), model, journal, work)
-
+    folder, give_up = work / "model", partial(end_after, stuck)
+    initializing = turn.initializing(folder, job.loader.patience, deadline, give_up)
     try:
-        _concluding(journal, None, build)
+        with _concluding(journal):
+            shutil.rmtree(work, ignore_errors=True)
+            run_tasks(_load(job, model, folder, initializing), model, journal, work)
     finally:
         shutil.rmtree(work, ignore_errors=True)
         turn.leave()
     journal.close()
 
 
-def _concluding(journal: Journal, signature: str | None, work: Callable[[], None]) -> None:
+@contextmanager
+def _concluding(journal: Journal, signature: str | None = None) -> Iterator[None]:
     """Whatever goes wrong ends as a sentence in the ledger."""
     from servetune.model.memory import TooLittleMemory, is_out_of_memory
 
     try:
-        work()
+        yield
     except Conflict:
         raise
     except Untunable as error:
@@ -107,9 +98,8 @@ def _concluding(journal: Journal, signature: str | None, work: Callable[[], None
         journal.abandon("skipped", f"The build was skipped: {error}", False, signature)
     except Exception as error:
         log.exception("The build failed.")
-        setbacks = max(attempt.setbacks for attempt in journal.earlier.values()) + 1
         passing = isinstance(error, OSError | ServeTuneError) or is_out_of_memory(error)
-        final = setbacks >= MOST_FAILURES and not passing
+        final = journal.is_last_try and not passing
         journal.abandon("failed", f"The build failed: {one_line(error)}", final, signature)
 
 
@@ -121,12 +111,13 @@ def run_tasks(
     for task in journal.job.order.tasks:
         folder = work / task.signature
         folder.mkdir(parents=True)
-        _concluding(journal, task.signature, partial(_tune, task, modules, model, journal, folder))
+        with _concluding(journal, task.signature):
+            _tune(task, modules, model, journal, folder)
         shutil.rmtree(folder)
 
 
 def _load(
-    job: Job, model: ModelStore, folder: Path, watch: Watch = lambda *_: nullcontext()
+    job: Job, model: ModelStore, folder: Path, initializing: AbstractContextManager[None]
 ) -> dict[str, nn.Module]:
     """Have the host load the modules again, in a copy of the model's folder."""
     import torch
@@ -150,7 +141,7 @@ def _load(
     model_folder.enter(job, model.target(job.target), folder)
     os.environ["SERVETUNE_BUILDER"] = "1"
     load = pkgutil.resolve_name(job.loader.function)
-    with watch(folder, job.loader.patience):
+    with initializing:
         roots = load(job, folder)
     modules = find_modules(roots, job.settings.modules)
     if weights_digest(modules) != job.weights:

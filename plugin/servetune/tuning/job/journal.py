@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from servetune.errors import Conflict, Refusal, StoreError
 from servetune.machine import Process
-from servetune.policy import FRESH_ROWS, Job
+from servetune.policy import FRESH_ROWS, MOST_FAILURES, Job
 from servetune.store.manifests import Current, Route
 from servetune.store.records import Attempt, Build, BuildOutcome, CandidateReport, Lease, Ledger
 from servetune.store.target import TargetStore
@@ -63,6 +63,7 @@ class Journal:
         self._current = store.change(lambda current: current.but(builder=token))
         attempts = ledger.seen_by(job.hardware, self._current).attempts
         self.earlier = {t.signature: attempts.get(t.signature, Attempt()) for t in job.order.tasks}
+        self.is_last_try = any(a.setbacks + 1 >= MOST_FAILURES for a in self.earlier.values())
         store.record(self._begin)
         threading.Thread(target=self._keep_alive, daemon=True).start()
 
@@ -219,6 +220,7 @@ class Journal:
 
     def cut_short(self, reason: str, final: bool) -> None:
         """End the build at a limit. What it has published stands, and may be rebuilt."""
+        reason = f"The build was stopped: {reason}"
         for signature in {c.signature for c in self._build.candidates if c.published}:
             self.amend(signature, lambda a: a.but(traffic=a.traffic.but(start=time.time())))
             self.abandon("published", reason, False, signature)

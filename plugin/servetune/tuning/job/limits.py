@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import math
 import signal
@@ -74,19 +73,19 @@ def enforce(seconds: float, memory: int, stop: Callable[[str, str], None]) -> De
         for step in itertools.count(1):
             time.sleep(pause)
             if reason := breach(thorough=step % round(2 * _POLL / pause) == 0):
-                end_after(functools.partial(stop, *reason))
+                end_after(stop, *reason)
 
     threading.Thread(target=watch, daemon=True).start()
     return deadline
 
 
-def end_after(last_words: Callable[[], None]) -> None:
+def end_after(last_words: Callable[..., None], *details: str) -> None:
     """Halt the children, call `last_words`, and end: sooner, if memory is about to run out."""
     try:
         for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 child.suspend()  # Killed, it would be reported as a candidate that failed.
-        speaker = threading.Thread(target=last_words, daemon=True)
+        speaker = threading.Thread(target=last_words, args=details, daemon=True)
         speaker.start()
         speaker.join(_POLL)
         while speaker.is_alive():
