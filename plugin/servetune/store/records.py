@@ -18,7 +18,8 @@ _BUILDS = 20
 _EVENTS = 200
 _SILENCE = 60  # seconds after which a process that cannot be seen counts as gone
 
-BuildOutcome = Literal["published", "kept", "undecided", "refused", "failed", "skipped"]
+BuildOutcome = Literal["published", "undecided", "kept", "failed", "skipped", "refused"]
+"""A build has the first of these that any of its signatures has."""
 
 
 class CandidateReport(Data):

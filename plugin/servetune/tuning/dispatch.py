@@ -9,17 +9,16 @@ import shutil
 import subprocess
 import sys
 import time
-import uuid
 from pathlib import Path
 from typing import Any
 
 from servetune.errors import Conflict, ServeTuneError, StoreError, one_line
-from servetune.machine import Process, settle
+from servetune.machine import settle
 from servetune.policy import Job
-from servetune.store.records import Lease
 from servetune.store.store import ModelStore, Store
+from servetune.store.target import TargetStore
 from servetune.tuning.job import model_folder
-from servetune.tuning.job.journal import Journal
+from servetune.tuning.job.journal import Journal, new_lease
 
 _RETRIES = 2
 _POLL = 2.0
@@ -31,17 +30,9 @@ log = logging.getLogger("servetune")
 class _Place:
     """Keeps the lease while no builder has it, so that no other replica submits the same job."""
 
-    def __init__(self, job: Job, model: ModelStore) -> None:
-        self._store = model.target(job.target)
-        self._lease = Lease(
-            process=Process.current(),
-            seen=0.0,
-            token=uuid.uuid4().hex,
-            job=job.id,
-            trigger=job.order.trigger,
-            stage="waiting for a Ray node",
-        )
-        self._store.hold(self._lease.but(seen=time.time()))
+    def __init__(self, job: Job, store: TargetStore) -> None:
+        self._store, self._lease = store, new_lease(job).but(stage="waiting for a Ray node")
+        store.hold(self._lease)
 
     def keep(self, released: bool = False) -> None:
         with contextlib.suppress(OSError, StoreError, Conflict):
@@ -56,7 +47,7 @@ def main() -> None:
     model = Store(job.home).model(job.model)
     store = model.target(job.target)
     try:
-        place = _Place(job, model)
+        place = _Place(job, store)
     except Conflict as conflict:
         log.info("%s", conflict)
         return

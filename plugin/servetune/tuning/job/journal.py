@@ -8,6 +8,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from typing import get_args
 
 from servetune.errors import Conflict, Refusal, StoreError
 from servetune.machine import Process
@@ -19,14 +20,6 @@ from servetune.store.target import TargetStore
 _RENEW_EVERY = 10.0
 _LOOK_EVERY = 1.0
 _KILLED = "The builder was killed before it had finished."
-_OUTCOMES: tuple[BuildOutcome, ...] = (
-    "published",
-    "undecided",
-    "kept",
-    "failed",
-    "skipped",
-    "refused",
-)
 
 log = logging.getLogger("servetune")
 
@@ -45,13 +38,7 @@ class Journal:
         """Should end the process, and so the samples in its memory. Any thread may call it."""
         self._dismissed = False
         self._lock = threading.RLock()
-        self._lease = Lease(
-            process=Process.current(),
-            seen=time.time(),
-            token=uuid.uuid4().hex,
-            job=job.id,
-            trigger=job.order.trigger,
-        )
+        self._lease = new_lease(job)
         self._build = Build(trigger=job.order.trigger, started=time.time(), reason=_KILLED)
         self._ended: dict[str, Attempt] = {}
         store.hold(self._lease, inherit=True)
@@ -76,18 +63,7 @@ class Journal:
         ledger = ledger.but(runs=ledger.runs + 1, job=self.job.id)
         if self.judging:
             return ledger
-        killed = {
-            key: attempt.but(
-                time=time.time(),
-                outcome="failed",
-                reason=_KILLED,
-                final=False,
-                refusal=None,
-                setbacks=attempt.setbacks + 1,
-                pending=(),
-            )
-            for key, attempt in self.earlier.items()
-        }
+        killed = {k: _set_back(a, "failed", _KILLED, False, None) for k, a in self.earlier.items()}
         return ledger.but(
             running=self._build,
             attempts=ledger.attempts | killed,
@@ -134,20 +110,17 @@ class Journal:
         log.info("%s: %s: %s", candidate.label, candidate.verdict, candidate.reason)
         key = candidate.signature, candidate.label
 
-        def updated(build: Build) -> Build:
-            found = [candidate if (c.signature, c.label) == key else c for c in build.candidates]
-            won = build.outcome == "undecided" and candidate.published
-            return build.but(candidates=tuple(found), outcome="published" if won else build.outcome)
-
         def amend(ledger: Ledger) -> Ledger:
             builds = list(ledger.builds)
-            having = [
-                i
-                for i, b in enumerate(builds)
-                if key in [(c.signature, c.label) for c in b.candidates]
-            ]
-            for index in having[-1:]:
-                builds[index] = updated(builds[index])
+            for index, build in reversed(list(enumerate(builds))):
+                found = [
+                    candidate if (c.signature, c.label) == key else c for c in build.candidates
+                ]
+                if candidate in found:
+                    won = build.outcome == "undecided" and candidate.published
+                    outcome = "published" if won else build.outcome
+                    builds[index] = build.but(candidates=tuple(found), outcome=outcome)
+                    break
             return ledger.but(builds=tuple(builds))
 
         if self.judging:
@@ -212,11 +185,8 @@ class Journal:
         for signature, earlier in self.earlier.items():
             if signature not in self._ended and only in (None, signature):
                 attempt = self.store.ledger().attempts.get(signature, earlier)
-                attempt = attempt.but(time=time.time(), setbacks=earlier.setbacks + 1, pending=())
-                self.conclude(
-                    signature,
-                    attempt.but(outcome=outcome, reason=reason, final=final, refusal=refusal),
-                )
+                attempt = attempt.but(setbacks=earlier.setbacks)  # this try counts only once
+                self.conclude(signature, _set_back(attempt, outcome, reason, final, refusal))
 
     def cut_short(self, reason: str, final: bool) -> None:
         """End the build at a limit. What it has published stands, and may be rebuilt."""
@@ -230,7 +200,9 @@ class Journal:
     def close(self) -> None:
         with self._lock:
             if self._ended and not self.judging:
-                lead = min(self._ended.values(), key=lambda a: _OUTCOMES.index(a.outcome))
+                lead = min(
+                    self._ended.values(), key=lambda a: get_args(BuildOutcome).index(a.outcome)
+                )
                 build = self._build.but(
                     finished=time.time(), outcome=lead.outcome, reason=lead.reason
                 )
@@ -238,3 +210,15 @@ class Journal:
                 self._record(lambda ledger: ledger.finishing(build).noting(note))
             self._record(lambda ledger: ledger.but(runs=ledger.runs + 1))
             self._renew(released=True)
+
+
+def new_lease(job: Job) -> Lease:
+    process, token, trigger = Process.current(), uuid.uuid4().hex, job.order.trigger
+    return Lease(process=process, seen=time.time(), token=token, job=job.id, trigger=trigger)
+
+
+def _set_back(
+    attempt: Attempt, outcome: BuildOutcome, reason: str, final: bool, refusal: Refusal | None
+) -> Attempt:
+    ended = attempt.but(outcome=outcome, reason=reason, final=final, refusal=refusal)
+    return ended.but(time=time.time(), setbacks=attempt.setbacks + 1, pending=())
