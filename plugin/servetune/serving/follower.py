@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import torch
 
 from servetune.serving.adopter import Adopter
-from servetune.serving.faults import Faults, log
+from servetune.serving.faults import log
+from servetune.serving.interception import Interception
 from servetune.serving.shadow import Shadow
-from servetune.serving.signature_state import SignatureState
 from servetune.serving.target import Target
 from servetune.store.manifests import ORIGINAL, Ban, Current
+from servetune.store.records import Heartbeat
 
 
 class Follower:
-    def __init__(self, target: Target, adopter: Adopter, shadow: Shadow) -> None:
-        self._target, self._adopter, self.shadow = target, adopter, shadow
+    def __init__(self, worker: Interception, target: Target) -> None:
+        self._worker, self._target, self._shadow = worker, target, Shadow(worker.settings)
+        self.adopter = Adopter(worker.model, target, worker.device, worker.settings, worker.threads)
         self.current: Current | None = None
         self.purges: int | None = None
         """Those that this worker has carried out, or that were before its time."""
-        self.lost = False
+        self._lost = False
         """Whether the store has forgotten the engines that it had."""
         self._own_ban: Ban | None = None
 
-    def read(self) -> None:
+    def step(self) -> None:
+        worker = self._worker
+        with worker.board.faults.border("reading the store"):
+            worker.model.store.documents.check()
+            self._read()
+        with torch.no_grad(), torch.cuda.device(worker.device if worker.board.on_gpu else -1):
+            self._act()
+
+    def _read(self) -> None:
         """A missing or unreadable `current` changes nothing, nor does one that starts afresh."""
         store = self._target.store
         if self._own_ban:
@@ -34,14 +44,14 @@ class Follower:
         found = found or Current()
         if self.purges is None:
             self.purges = found.purges
-        self.lost = bool(known and known.engines and found.is_blank())
-        if known and self.lost:
+        self._lost = bool(known and known.engines and found.is_blank())
+        if known and self._lost:
             self.current = known.but(purges=found.purges)
         elif known or not (found.is_blank() and self._target.baked_current):
             self.current = found
 
-    def act(self, states: Sequence[SignatureState], faults: Faults) -> None:
-        adopter = self._adopter
+    def _act(self) -> None:
+        adopter, states, faults = self.adopter, self._worker.states, self._worker.board.faults
         if (current := self.current or self._target.baked_current) and not self._own_ban:
             with faults.border("adopting an engine"):
                 adopter.follow(current, states)
@@ -49,9 +59,28 @@ class Follower:
             adopter.maintain()
         with faults.border("a shadow check"):
             steady = [state for state in states if state.watch.check() is None]
-            if not self._own_ban and (ban := self.shadow.step(steady)):
+            if not self._own_ban and (ban := self._shadow.step(steady)):
                 # Not the reason: it names an output, and no purge reaches the server's log.
                 log.warning("servetune: engine %s is withdrawn; see its status.", ban.engine)
                 self._own_ban = ban
                 routes = adopter.engine.routes if adopter.engine else ()
                 adopter.drop(states, but={r.id for r in routes} - {*ban.faulty.values()})
+
+    def report(self, beat: Heartbeat) -> Heartbeat:
+        """The heartbeat, with the engine that serves, and any trouble with it or with the store."""
+        followed = self.adopter.followed  # read first, so that it vouches for the rest
+        engine, problem = self.adopter.engine, self.adopter.problem
+        for activity in ("reading the store", "storing samples", "planning a build"):
+            if not problem and (fault := self._worker.board.faults.latest.get(activity)):
+                problem = f"{activity.capitalize()} failed: {fault}"
+        if not problem and self._lost and engine:
+            problem = f"The store has lost engine {engine.id}. It serves on until another is built."
+        return beat.but(
+            followed=followed,
+            engine=engine and engine.id,
+            reloads=self.adopter.reloads,
+            purges=self.purges or 0,
+            problem=problem,
+            shadow_rows=self._shadow.rows,
+            shadow_figures=self._shadow.figures,
+        )

@@ -14,13 +14,10 @@ from servetune.errors import Refusal
 from servetune.hosting import Host
 from servetune.machine import Process
 from servetune.model.watch import CHANGED, HOOKED, TRAINING
-from servetune.serving.adopter import Adopter
-from servetune.serving.faults import Faults
-from servetune.serving.follower import Follower
+from servetune.serving.interception import Interception
 from servetune.serving.interceptor import Interceptor
 from servetune.serving.recorder import Recorders
 from servetune.store.records import Heartbeat
-from servetune.store.store import ModelStore
 
 _UNCHANGED_EVERY = 10.0
 _URGENT = ("target", "engine", "reloads", "followed", "purges", "problem")
@@ -34,19 +31,11 @@ _REMEDIES = {
 }
 
 
-class HeartbeatWriter:
-    def __init__(self, first: Heartbeat) -> None:
-        self._written = first
-
-    def write(self, beat: Heartbeat, model: ModelStore) -> None:
-        """What an operator waits for is written at once, and counters at the store's pace."""
-        written = self._written
-        urgent = any(getattr(beat, name) != getattr(written, name) for name in _URGENT)
-        changed = beat.but(seen=written.seen) != written
-        pause = model.store.pace.beat if changed else _UNCHANGED_EVERY
-        if urgent or abs(beat.seen - written.seen) >= pause:
-            self._written = beat
-            model.beat(beat)
+def is_due(beat: Heartbeat, written: Heartbeat, pace: float) -> bool:
+    """What an operator waits for is written at once, and counters at the store's pace."""
+    urgent = any(getattr(beat, name) != getattr(written, name) for name in _URGENT)
+    changed = beat.but(seen=written.seen) != written
+    return urgent or abs(beat.seen - written.seen) >= (pace if changed else _UNCHANGED_EVERY)
 
 
 def first(host: Host) -> Heartbeat:
@@ -61,35 +50,18 @@ def first(host: Host) -> Heartbeat:
     )
 
 
-def counted(beat: Heartbeat, interceptors: Sequence[Interceptor]) -> Heartbeat:
-    """The heartbeat, with who has answered the calls so far."""
-    states = [state for i in interceptors for state in list(i.states.values())]
-    passed = sum((Counter(dict(i.passed)) for i in interceptors), Counter[str]())
+def counted(beat: Heartbeat, worker: Interception) -> Heartbeat:
+    """The heartbeat, with who has answered the calls so far, and why tuning is off if it is."""
+    states = worker.states
+    passed = sum((Counter(dict(i.passed)) for i in worker.interceptors), Counter[str]())
     return beat.but(
+        mode=worker.settings.mode,
+        problem=worker.board.off,
+        refusal=worker.refusal,
+        faults=dict(worker.board.faults.counts),
         calls=passed.total() + sum(state.calls for state in states),
         engine_calls=sum(state.engine_calls for state in states),
         fallbacks=dict(sum((Counter(dict(state.fallbacks)) for state in states), passed)),
-    )
-
-
-def following(beat: Heartbeat, adopter: Adopter, follower: Follower, faults: Faults) -> Heartbeat:
-    """The heartbeat, with the engine that serves, and any trouble with it or with the store."""
-    followed = adopter.followed  # read first, so that it vouches for the rest
-    engine, problem = adopter.engine, adopter.problem
-    for activity in ("reading the store", "storing samples", "planning a build"):
-        if not problem and (fault := faults.latest.get(activity)):
-            problem = f"{activity.capitalize()} failed: {fault}"
-    if not problem and follower.lost and engine:
-        problem = f"The store has lost engine {engine.id}. It serves on until another is built."
-    return beat.but(
-        followed=followed,
-        engine=engine and engine.id,
-        reloads=adopter.reloads,
-        purges=follower.purges or 0,
-        problem=problem,
-        refusal=None,
-        shadow_rows=follower.shadow.rows,
-        shadow_figures=follower.shadow.figures,
     )
 
 
@@ -99,9 +71,8 @@ def refused(
     """The heartbeat, with why no engine can answer most of its calls, however long one waits."""
     blocked: Counter[Refusal] = Counter()
     for interceptor in interceptors:
-        blocked.update(
-            {_refusal(interceptor, why): n for why, n in dict(interceptor.passed).items()}
-        )
+        for reason, calls in dict(interceptor.passed).items():
+            blocked[_refusal(interceptor, reason)] += calls
     for recorder in recorders.all:
         if recorder.obstacle:
             blocked[recorder.obstacle] += recorder.state.calls

@@ -6,18 +6,14 @@ import threading
 import time
 from collections.abc import Callable
 
-import torch
-
 from servetune.hosting import Host
 from servetune.model.discovery import holds_any
 from servetune.serving import heartbeat
-from servetune.serving.adopter import Adopter
 from servetune.serving.follower import Follower
 from servetune.serving.interception import Interception
 from servetune.serving.launcher import Launcher
 from servetune.serving.planner import Planner
 from servetune.serving.recorder import Recorders
-from servetune.serving.shadow import Shadow
 from servetune.serving.target import Target
 from servetune.store.collect import collect, take_turn
 from servetune.store.manifests import Current
@@ -43,8 +39,7 @@ class Tuner(Interception):
         self.target: Target | None = None
         """Set last by `_identify`, so it vouches for the parts that are made there."""
         self.on_beat: Callable[[Heartbeat], None] | None = None
-        self.heartbeat = heartbeat.first(host)
-        self._heartbeats = heartbeat.HeartbeatWriter(self.heartbeat)
+        self.heartbeat = self._written = heartbeat.first(host)
         self._replaced = False
         self._due: dict[str, float] = {}
 
@@ -66,11 +61,10 @@ class Tuner(Interception):
         return due
 
     def _identify(self) -> None:
-        model, device, settings = self.model, self.device, self.settings
-        target = Target(model, self.interceptors, device, self.host.folder, settings)
-        self.adopter = Adopter(model, target, device, settings, self.threads)
-        self._follower = Follower(target, self.adopter, Shadow(settings))
-        self.recorders = Recorders(model, settings, self.heartbeat.id, target.fingerprint)
+        target = Target(self.model, self.interceptors, self.device, self.host.folder, self.settings)
+        self._follower = Follower(self, target)
+        self.adopter = self._follower.adopter
+        self.recorders = Recorders(self.model, self.settings, self.heartbeat.id, target.fingerprint)
         self._planner = Planner(self, target, self.recorders, self.launcher)
         self.target = target
 
@@ -118,29 +112,21 @@ class Tuner(Interception):
     def follow(self) -> None:
         """Adopt what `current` names, and check the engine that serves."""
         if self.target:
-            with self.board.faults.border("reading the store"):
-                self.model.store.documents.check()
-                self._follower.read()
-            with torch.no_grad(), torch.cuda.device(self.device if self.board.on_gpu else -1):
-                self._follower.act(self.states, self.board.faults)
+            self._follower.step()
 
     def _beat(self) -> None:
-        faults = self.board.faults
-        beat = heartbeat.counted(self.heartbeat, self.interceptors).but(
-            mode=self.settings.mode, faults=dict(faults.counts)
-        )
+        beat = heartbeat.counted(self.heartbeat, self)
         if target := self.target:
-            beat = heartbeat.following(beat, self.adopter, self._follower, faults)
-            rows = sum(recorder.rows for recorder in self.recorders.all)
-            why = self._planner.why
+            rows, why = sum(recorder.rows for recorder in self.recorders.all), self._planner.why
+            beat = self._follower.report(beat)
             beat = beat.but(target=target.id, hardware=target.hardware, rows=rows, why=why)
             if not beat.problem:
                 beat = heartbeat.refused(beat, self.interceptors, self.recorders, self._replaced)
-        if self.refusal:
-            beat = beat.but(problem=self.board.off, refusal=self.refusal)
-        self.heartbeat = beat.but(seen=time.time())
+        self.heartbeat = beat = beat.but(seen=time.time())
         try:
-            self._heartbeats.write(self.heartbeat, self.model)
+            if heartbeat.is_due(beat, self._written, self.model.store.pace.beat):
+                self._written = beat
+                self.model.beat(beat)
         finally:
             if self.on_beat:
-                self.on_beat(self.heartbeat)
+                self.on_beat(beat)
