@@ -13,7 +13,7 @@ from servetune.data import digest
 from servetune.errors import Refusal
 from servetune.model.answers import answer
 from servetune.model.decisions import Decisions
-from servetune.model.structure import Node, has_words, opaque, output_names, structure_id, to_numpy
+from servetune.model.structure import has_words, opaque, output_names, structure_id, to_numpy
 from servetune.policy import Drift, Traffic
 from servetune.serving.signature_state import PENDING_BYTES, PENDING_CALLS, Capture, SignatureState
 from servetune.settings import Settings
@@ -101,7 +101,6 @@ class Recorder:
         self._listed_calls = self._counted_calls = -1
         self._fresh_since: float | None = None
         self._has_words = has_words(state.arguments, state.forward)
-        self._result: tuple[Node | None, str] = None, ""
         self.problem: Refusal | None = None
         self._exceeded: str | None = None
         self.drift: Drift | None = None
@@ -243,13 +242,9 @@ class Recorder:
         if not hashes or (not new and kind in self._classes):
             return False
 
-        if captured.result != self._result[0] and captured.result is not None:
-            self._result = (
-                captured.result,
-                origin_of(self._fingerprint, structure_id(captured.result)),
-            )
-        outputs = [tensor.cpu() for tensor in captured.outputs]
-        data = encode_sample(Sample(inputs, outputs, self._result[1] if outputs else ""))
+        outputs, result = [tensor.cpu() for tensor in captured.outputs], captured.result
+        origin = origin_of(self._fingerprint, structure_id(result)) if outputs and result else ""
+        data = encode_sample(Sample(inputs, outputs, origin))
         name = digest(hashes, shapes, length=16)
         boost = round(math.log(captured.weight), 2)
         rank, stamp = round(self._chance(captured) + boost, 3), round(captured.time, 3)
