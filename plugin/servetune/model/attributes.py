@@ -7,7 +7,7 @@ import inspect
 import zlib
 from collections.abc import Iterator
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {
     "_is_hf_initialized",
     "_output_capturing_hooks_installed",
 }
+_T = TypeVar("_T")
 _MOST_ITEMS, _MOST_BYTES = 4096, 2**22
 _BY_VALUE = (bool, int, float, complex, str, bytes, set, frozenset, MethodType, np.generic)
 
@@ -52,10 +53,11 @@ class Attributes:
             k: v for k, v in found.items() if isinstance(v, Tensor) and k not in parameters
         }
         """Those for which an equal one may stand. Gradients must reach the very parameters."""
-        self._entries = [(k, v, *entry) for k, v in found.items() for entry in _tensors_in(v)]
+        self._entries = [(k, v, *entry) for k, v in found.items() for entry in _held_in(v, Tensor)]
         self.held = [*parameters.values(), *(entry[-1] for entry in self._entries)]
         """Its other tensors, with those in its lists and dicts."""
-        self.held += [t for value in found.values() for t in _unregistered_weights(value)]
+        unregistered = [layer for v in found.values() for _, layer in _held_in(v, nn.Module)]
+        self.held += [t for layer in unregistered for t in layer.parameters()]
         self.expected = {k: copied(v) for k, v in found.items() if _is_switch(k, v)} | parameters
         own_code = isinstance(owner, nn.Module) and not (path and from_torch)
         self.state = {
@@ -168,22 +170,16 @@ def _is_switch(name: str, value: Any) -> bool:
     if type(value) in (list, set, dict):
         items = [*value.values()] if isinstance(value, dict) else [*value]
         plain = all(type(item) is str or is_plain(item) for item in items)
-        return (plain and len(items) <= 8) or (name in CONFIGS and not _tensors_in(value))
+        return (plain and len(items) <= 8) or (name in CONFIGS and not _held_in(value, Tensor))
     return value is None or type(value) is str or is_plain(value)
 
 
-def _tensors_in(value: object) -> list[tuple[object, Tensor]]:
+def _held_in(value: object, kind: type[_T]) -> list[tuple[object, _T]]:
+    """The items of that kind, with their keys, if the value is a plain container."""
     if not isinstance(value, dict | list | tuple):
         return []
     items = list(value.items() if isinstance(value, dict) else enumerate(value))
-    return [(key, item) for key, item in items if isinstance(item, Tensor)]
-
-
-def _unregistered_weights(value: object) -> list[Tensor]:
-    """Of the layers that a plain list or dict holds."""
-    items = value.values() if isinstance(value, dict) else value
-    layers = list(items) if isinstance(value, dict | list | tuple) else []  # type: ignore[call-overload]
-    return [t for layer in layers if isinstance(layer, nn.Module) for t in layer.parameters()]
+    return [(key, item) for key, item in items if isinstance(item, kind)]
 
 
 def _mark(value: object) -> tuple[int, int] | None:

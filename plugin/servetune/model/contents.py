@@ -32,6 +32,10 @@ class _Findings:
         self.stamp, self.unproven, self.differs = stamp, set(unproven), False
         self.since = time.monotonic()
 
+    @property
+    def intact(self) -> bool:
+        return not (self.differs or self.unproven)
+
 
 class _Content:
     """One tensor, with a checksum for each of up to `parts` parts. Making one reads it all."""
@@ -39,24 +43,15 @@ class _Content:
     def __init__(self, tensor: Tensor, parts: int) -> None:
         self.tensor, self._aliases = tensor, Aliases.of(tensor)
         self._swaps = 0
-        self._findings = _Findings(self._stamp(), ())
+        self.findings = _Findings(self._stamp(), ())
         self._form = _form(tensor)
         self._bytes = _size(tensor)
         self._parts = max(1, min(parts, self._bytes // _LEAST_PART))
         self._sums = [self._sum(tensor, part) for part in range(self._parts)]
 
     @property
-    def intact(self) -> bool:
-        findings = self._findings
-        return not (findings.differs or findings.unproven)
-
-    @property
-    def differs(self) -> bool:
-        return self._findings.differs
-
-    @property
     def unproven_bytes(self) -> int:
-        return self._bytes * len(self._findings.unproven) // self._parts
+        return self._bytes * len(self.findings.unproven) // self._parts
 
     def follow(self, tensor: Tensor) -> None:
         """Another tensor has taken this one's place."""
@@ -73,10 +68,10 @@ class _Content:
 
     def was_written(self) -> bool:
         """Since this was last asked; then nothing is proven any more. One thread at a time."""
-        if self._stamp() == self._findings.stamp:
+        if self._stamp() == self.findings.stamp:
             return False
         self._aliases = Aliases.of(self.tensor)
-        self._findings = _Findings(self._stamp(), range(self._parts))
+        self.findings = _Findings(self._stamp(), range(self._parts))
         return True
 
     def _stamp(self) -> object:
@@ -85,7 +80,7 @@ class _Content:
 
     def prove(self, budget: float) -> float:
         """Read unproven parts, for about `budget` bytes. Returns what is left of it."""
-        findings = self._findings
+        findings = self.findings
         early = time.monotonic() - findings.since < _SETTLED and not self.tensor.is_cpu
         for part in () if early and budget < math.inf else list(findings.unproven):
             if budget <= 0 or findings.differs:
@@ -96,8 +91,8 @@ class _Content:
 
     def sweep(self, turn: int) -> None:
         """Read one part, for writes that move no counter."""
-        findings = self._findings
-        if self._sums[0] is not None and not (findings.differs or findings.unproven):
+        findings = self.findings
+        if self._sums[0] is not None and findings.intact:
             self._compare(findings, turn % self._parts)
 
     def _compare(self, findings: _Findings, part: int) -> None:
@@ -185,19 +180,19 @@ class Contents:
             versions = sum(map(_version, versioned))
             if meanwhile := sum(content.was_written() for content in contents):
                 news = -1
-            intact = _prove_if_cheap([content for content in contents if not content.intact])
+            intact = _prove_if_cheap([one for one in contents if not one.findings.intact])
             self.writes += meanwhile + (self._look[0] and not intact)
             self._look = intact, news, versioned, versions
             return intact
 
 
 def _prove_if_cheap(suspects: list[_Content]) -> bool:
-    if any(content.differs or not content.tensor.is_cpu for content in suspects):
+    if any(content.findings.differs or not content.tensor.is_cpu for content in suspects):
         return False
     if sum(content.unproven_bytes for content in suspects) > AT_ONCE:
         return False
     for content in suspects:
         content.prove(math.inf)
-        if not content.intact:
+        if not content.findings.intact:
             return False
     return True

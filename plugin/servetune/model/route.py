@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,8 @@ class LoadedRoute:
             padding=route.padding,
             memory=memory,
         )
-        wanted = [*route.signature.names, *onnx_output_names(route)]
+        inputs, outputs = route.signature.names, [rule.name for rule in route.outputs.rules]
+        wanted = [*inputs, *distinct_outputs(outputs, inputs)]
         found = [*self.runner.input_names, *self.runner.output_names]
         self.measures_saturation = found[-1] == SATURATION
         if found != wanted + [SATURATION] * self.measures_saturation:
@@ -131,17 +133,11 @@ class LoadedRoute:
                 torch.full(shape, value, dtype=dtype, device=self.device)
                 for (shape, value), dtype in zip(example, dtypes, strict=True)
             ]
-            try:
+            with contextlib.suppress(Declined):
                 self(inputs)
-            except Declined:
-                continue
 
     def close(self) -> None:
         self.runner.close()
-
-
-def onnx_output_names(route: Route) -> list[str]:
-    return distinct_outputs([rule.name for rule in route.outputs.rules], route.signature.names)
 
 
 def distinct_outputs(outputs: Sequence[str], inputs: Sequence[str]) -> list[str]:

@@ -26,7 +26,8 @@ from servetune.data import digest
 from servetune.errors import Untunable
 from servetune.traffic.profile import input_name
 
-TENSOR, CONSTANT, SEQUENCE, MAPPING, FIELDS, OPAQUE = range(6)
+TENSOR, CONSTANT, OPAQUE = "tensor", "constant", "opaque"
+SEQUENCE, MAPPING, FIELDS = "sequence", "mapping", "fields"
 Node = tuple[Any, ...]
 Path = tuple[str | int, ...]
 
@@ -114,11 +115,11 @@ def has_words(call: Node, forward: Callable[..., Any] | None = None) -> bool:
 def words(described: Sequence[Any]) -> set[str]:
     """The strings and the dicts' keys in what `describe` gave."""
     tag, detail, *rest = described
-    if tag == "constant" and isinstance(value := json.loads(detail), str):
+    if tag == CONSTANT and isinstance(value := json.loads(detail), str):
         return {value}
-    if tag not in ("sequence", "mapping", "fields"):
+    if tag not in (SEQUENCE, MAPPING, FIELDS):
         return set()
-    return set(map(str, rest[1] if tag == "mapping" else ())).union(*map(words, rest[0]))
+    return set(map(str, rest[1] if tag == MAPPING else ())).union(*map(words, rest[0]))
 
 
 def input_names(node: Node, forward: Callable[..., Any]) -> tuple[str, ...]:
@@ -162,14 +163,13 @@ def _unique(names: list[str]) -> tuple[str, ...]:
 def describe(node: Node) -> list[Any]:
     """A structure as JSON values. Devices are left out, so that all workers agree."""
     if node[0] == TENSOR:
-        return ["tensor", dtype_name(node[1]), node[2]]
+        return [TENSOR, dtype_name(node[1]), node[2]]
     if node[0] == CONSTANT:
-        return ["constant", json.dumps(node[2])]
+        return [CONSTANT, json.dumps(node[2])]
     if node[0] == OPAQUE:
-        return ["opaque", node[1]]
-    tag = {SEQUENCE: "sequence", MAPPING: "mapping", FIELDS: "fields"}[node[0]]
+        return list(node)
     kind = f"{node[1].__module__}:{node[1].__qualname__}"
-    return [tag, kind, [describe(child) for child in node[2]], *map(list, node[3:])]
+    return [node[0], kind, [describe(child) for child in node[2]], *map(list, node[3:])]
 
 
 def structure_id(node: Node) -> str:
@@ -179,9 +179,9 @@ def structure_id(node: Node) -> str:
 def revive(described: Sequence[Any], device: torch.device) -> Node:
     """The inverse of `describe`. Types are looked up among loaded modules, never imported."""
     tag, detail, *rest = described
-    if tag == "tensor":
+    if tag == TENSOR:
         return TENSOR, getattr(torch, detail), rest[0], device
-    if tag == "constant":
+    if tag == CONSTANT:
         value = json.loads(detail)
         return CONSTANT, type(value), value
     module, _, name = detail.partition(":")
@@ -193,8 +193,7 @@ def revive(described: Sequence[Any], device: torch.device) -> Node:
         what = f"The module takes a {name}, which the handler's initialize does not load."
         raise Untunable(what, "Import that class at the top of the handler.")
     children = tuple(revive(child, device) for child in rest[0])
-    code = {"sequence": SEQUENCE, "mapping": MAPPING, "fields": FIELDS}[tag]
-    return code, kind, children, *map(tuple, rest[1:])
+    return tag, kind, children, *map(tuple, rest[1:])
 
 
 def dtype_name(dtype: torch.dtype) -> str:
