@@ -1,4 +1,4 @@
-"""Tensors, in the form in which the accuracy rules take them."""
+"""What the accuracy rules take from a model: its answers, what its scores mean, and a metric."""
 
 from __future__ import annotations
 
@@ -6,13 +6,26 @@ import importlib
 from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from servetune.accuracy.evidence import Metric
-from servetune.accuracy.rules import Answer
+from servetune.accuracy.rules import Answer, Squash
 from servetune.errors import Untunable, one_line
 from servetune.model.structure import to_numpy
 from servetune.settings import GateSettings
+
+_PROBLEMS: dict[object, Squash] = {
+    "single_label_classification": "softmax",
+    "multi_label_classification": "sigmoid",
+}
+_ALWAYS_SOFTMAX = (
+    "ForCTC",
+    "ForCausalLM",
+    "ForMaskedLM",
+    "ForMultipleChoice",
+    "ForTokenClassification",
+    "LMHeadModel",
+)
 
 
 def rows_first(outputs: Sequence[Tensor], batched: bool) -> list[np.ndarray]:
@@ -29,6 +42,15 @@ def answer(
 ) -> Answer:
     real = None if mask is None or not batched else to_numpy(inputs[mask]) != 0
     return Answer(rows_first(outputs, batched), real)
+
+
+def squash_of(module: nn.Module) -> Squash | None:
+    """Only transformers' own classes tell: a subclass may have been trained with another loss."""
+    kind = type(module)
+    if problem := _PROBLEMS.get(str(getattr(vars(module).get("config"), "problem_type", None))):
+        return problem
+    theirs = kind.__module__.startswith("transformers.")
+    return "softmax" if theirs and kind.__name__.endswith(_ALWAYS_SOFTMAX) else None
 
 
 def load_metric(gate: GateSettings) -> Metric | None:

@@ -6,9 +6,9 @@ gains no attribute. For any other object a wrapper costs one look-up.
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable
+from functools import cache, partial, wraps
 from typing import Any, Protocol
 
 import torch
@@ -78,7 +78,7 @@ def _wrap(home: Any, name: str, wrap: Callable[[Any], Any]) -> None:
     original = vars(home).get(name)
     if original not in _wrappers:
         wrapper = _uncompiled(wrap(original or _inherited(home, name)))
-        setattr(home, name, functools.wraps(getattr(home, name))(wrapper))
+        setattr(home, name, wraps(getattr(home, name))(wrapper))
         _wrappers.add(wrapper)
 
 
@@ -93,9 +93,14 @@ def _uncompiled(function: Any) -> Any:
     return function
 
 
-def _announce(event: str, owner: object, *details: object) -> list[Callable[[], None]]:
+def _announced(change: Callable[[], Any], event: str, owner: object, *details: object) -> Any:
     listeners = filter(None, (one() for one in _listeners.get(id(owner), ())))
-    return [done for one in listeners if (done := getattr(one, event)(owner, *details))]
+    afterwards = [done for one in listeners if (done := getattr(one, event)(owner, *details))]
+    try:
+        return change()
+    finally:
+        for done in afterwards:
+            done()
 
 
 def _setting(original: Any) -> Any:
@@ -104,12 +109,7 @@ def _setting(original: Any) -> Any:
             return original(self, name, value)
         if self.__dict__.get(name, _listeners) is value:  # as in every eval() but the first
             return original(self, name, value)
-        afterwards = _announce("writing", self, name, value)
-        try:
-            return original(self, name, value)
-        finally:
-            for done in afterwards:
-                done()
+        return _announced(partial(original, self, name, value), "writing", self, name, value)
 
     return wrapper
 
@@ -123,12 +123,7 @@ def _rearranging(original: Any) -> Any:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not args or id(args[0]) not in _listeners:
             return original(*args, **kwargs)
-        afterwards = _announce("rearranging", args[0])
-        try:
-            return original(*args, **kwargs)
-        finally:
-            for done in afterwards:
-                done()
+        return _announced(partial(original, *args, **kwargs), "rearranging", args[0])
 
     return wrapper
 
@@ -252,7 +247,7 @@ class _Data(property):
     __objclass__ = torch._C.TensorBase
 
 
-@functools.cache
+@cache
 def _install() -> None:
     Tensor.data = _Data(_uncompiled(_get_data), _uncompiled(_set_data), _DATA.__delete__)  # type: ignore[assignment]
     for home, names in _REARRANGING.items():

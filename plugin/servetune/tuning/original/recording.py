@@ -12,7 +12,7 @@ import torch
 from servetune.accuracy.rules import check_names
 from servetune.errors import Damaged, ServeTuneError, Untunable
 from servetune.model import structure
-from servetune.model.task import squash_of
+from servetune.model.answers import squash_of
 from servetune.policy import Job, Task
 from servetune.store.manifests import Outputs
 from servetune.store.samples import decode_sample, origin_of
