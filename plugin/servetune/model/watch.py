@@ -23,6 +23,11 @@ CHANGED = "the module's weights or state changed after initialize"
 HOOKED = "the module has hooks, which an engine would not run"
 TRAINING = "the module is in training mode; call eval() in initialize"
 STEERED = "the module's attribute {} differs from its value after initialize"
+REMEDIES = {
+    CHANGED: "Load every weight in initialize, and change none afterwards.",
+    HOOKED: "Remove them, or name a part that has none in servetune.modules.",
+    TRAINING: "Engines answer only in eval mode.",
+}
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 

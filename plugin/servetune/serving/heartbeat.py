@@ -13,7 +13,6 @@ from servetune.data import digest
 from servetune.errors import Refusal
 from servetune.hosting import Host
 from servetune.machine import Process
-from servetune.model.watch import CHANGED, HOOKED, TRAINING
 from servetune.serving.interception import Interception
 from servetune.serving.interceptor import Interceptor
 from servetune.serving.recorder import Recorders
@@ -24,11 +23,6 @@ _URGENT = ("target", "engine", "reloads", "followed", "purges", "problem")
 _REPLACED = Refusal(
     "module", "the handler replaced its module after initialize", "Keep the one that it loads."
 )
-_REMEDIES = {
-    CHANGED: "Load every weight in initialize, and change none afterwards.",
-    HOOKED: "Remove them, or name a part that has none in servetune.modules.",
-    TRAINING: "Engines answer only in eval mode.",
-}
 
 
 def is_due(beat: Heartbeat, written: Heartbeat, pace: float) -> bool:
@@ -72,11 +66,11 @@ def refused(
     blocked: Counter[Refusal] = Counter()
     for interceptor in interceptors:
         for reason, calls in dict(interceptor.passed).items():
-            blocked[_refusal(interceptor, reason)] += calls
+            blocked[interceptor.refusal(reason)] += calls
     for recorder in recorders.all:
         if recorder.obstacle:
             blocked[recorder.obstacle] += recorder.state.calls
-    lasting = [_refusal(i, reason) for i in interceptors if (reason := i.watch.lasting)]
+    lasting = [i.refusal(reason) for i in interceptors if (reason := i.watch.lasting)]
     if replaced:
         found = _REPLACED
     elif len(lasting) == len(interceptors):
@@ -87,8 +81,3 @@ def refused(
         return beat
     sentence = replace(found, what=f"{found.what[0].upper()}{found.what[1:]}.")
     return beat.but(problem=f"Not tuned: {found.what}. {found.remedy}", refusal=sentence)
-
-
-def _refusal(interceptor: Interceptor, reason: str) -> Refusal:
-    remedy = _REMEDIES.get(reason, "Set it once, in initialize.")  # it names an attribute
-    return interceptor.refusals.get(reason) or Refusal("module", reason, remedy, interceptor.path)

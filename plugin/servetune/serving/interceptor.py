@@ -18,7 +18,8 @@ from servetune.errors import Refusal
 from servetune.model import structure
 from servetune.model.discovery import unwrapped
 from servetune.model.structure import build, flatten, flatten_call
-from servetune.model.watch import Watch
+from servetune.model.watch import REMEDIES, Watch
+from servetune.serving.close_calls import CloseCalls
 from servetune.serving.gradients import differentiable
 from servetune.serving.signature_state import Capture, Live, SignatureState, capture, copies
 from servetune.serving.switchboard import Request, Switchboard
@@ -62,8 +63,7 @@ class Interceptor:
         """By structure and autocast state."""
         self.passed: defaultdict[str, int] = defaultdict(int)
         """Calls that were given no signature, by reason."""
-        self.refusals: dict[str, Refusal] = {}
-        """By reason, for those that lie in the call."""
+        self._remedies = dict(REMEDIES)
 
     def install(self) -> None:
         vars(self.module)["forward"] = self
@@ -161,9 +161,12 @@ class Interceptor:
         return reason
 
     def _refuse(self, reason: str, remedy: str) -> str:
-        if reason not in self.refusals:
-            self.refusals[reason] = Refusal("module", reason, remedy, self.path)
+        self._remedies[reason] = remedy
         return reason
+
+    def refusal(self, reason: str) -> Refusal:
+        remedy = self._remedies.get(reason, "Set it once, in initialize.")  # it names an attribute
+        return Refusal("module", reason, remedy, self.path)
 
     def _open(
         self, arguments: structure.Node, autocast: torch.dtype | None
@@ -190,9 +193,8 @@ class Interceptor:
             ),
             autocast=autocast and structure.dtype_name(autocast),
         )
-        state = SignatureState(
-            signature, arguments, self._forward, self.watch, self._board.close_calls
-        )
+        close_calls = CloseCalls(share) if (share := self._board.close_calls) else None
+        state = SignatureState(signature, arguments, self._forward, self.watch, close_calls)
         return self.states.setdefault((arguments, autocast), state)
 
     def _route(self, request: Request, state: SignatureState, tensors: list[Tensor]) -> Any:

@@ -6,6 +6,7 @@ import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -71,20 +72,18 @@ class Live(NamedTuple):
     result: Node
 
 
+@dataclass(eq=False)
 class SignatureState:
     """The request thread writes counters and appends to queues; it never takes a lock."""
 
-    def __init__(
-        self,
-        signature: Signature,
-        arguments: Node,
-        forward: Callable[..., Any],
-        watch: Watch,
-        close_calls: float,
-    ) -> None:
-        self.signature, self.arguments, self.forward = signature, arguments, forward
-        self.watch = watch
-        self.id = signature.id
+    signature: Signature
+    arguments: Node
+    forward: Callable[..., Any]
+    watch: Watch
+    close_calls: CloseCalls | None
+
+    def __post_init__(self) -> None:
+        self.id = self.signature.id
         self.live: Live | None = None
 
         self.counts: defaultdict[Shapes, int] = defaultdict(int)
@@ -107,7 +106,6 @@ class SignatureState:
         self.shadows: deque[tuple[Live, Capture]] = deque(maxlen=32)
         self.shadow_share = 0.0
 
-        self.close_calls = CloseCalls(close_calls) if close_calls else None
         self.decisions: Decisions | None = None
         """How to read the original's outputs."""
         self._outcomes: defaultdict[str, Rarity] = defaultdict(lambda: Rarity(_RARE_SHARE))
