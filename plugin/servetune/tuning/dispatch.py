@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,6 @@ from servetune.errors import Conflict, ServeTuneError, StoreError, one_line
 from servetune.machine import settle
 from servetune.policy import Job
 from servetune.store.store import ModelStore, Store
-from servetune.store.target import TargetStore
 from servetune.tuning.job import model_folder
 from servetune.tuning.job.journal import Journal, new_lease
 
@@ -27,33 +27,27 @@ _RENEW_EVERY = 15.0
 log = logging.getLogger("servetune")
 
 
-class _Place:
-    """Keeps the lease while no builder has it, so that no other replica submits the same job."""
-
-    def __init__(self, job: Job, store: TargetStore) -> None:
-        self._store, self._lease = store, new_lease(job).but(stage="waiting for a Ray node")
-        store.hold(self._lease)
-
-    def keep(self, released: bool = False) -> None:
-        with contextlib.suppress(OSError, StoreError, Conflict):
-            held = self._store.builder()
-            if held is None or released or held.seen < time.time() - _RENEW_EVERY:
-                self._store.hold(self._lease.but(seen=time.time(), released=released))
-
-
 def main() -> None:
     job = Job.model_validate_json(sys.stdin.buffer.read())
     settle(job.parent)
     model = Store(job.home).model(job.model)
-    store = model.target(job.target)
+    store, lease = model.target(job.target), new_lease(job).but(stage="waiting for a Ray node")
     try:
-        place = _Place(job, store)
+        store.hold(lease)
     except Conflict as conflict:
         log.info("%s", conflict)
         return
+
+    def keep_place(released: bool = False) -> None:
+        """Keep the lease while no builder has it, so that no other replica submits the same job."""
+        with contextlib.suppress(OSError, StoreError, Conflict):
+            held = store.builder()
+            if held is None or released or held.seen < time.time() - _RENEW_EVERY:
+                store.hold(lease.but(seen=time.time(), released=released))
+
     try:
         if store.ledger().runs == job.order.basis:
-            _submit(_for_another_node(job, model), place)
+            _submit(_for_another_node(job, model), keep_place)
     except Exception as error:
         log.exception("The build on Ray failed.")
         cause = one_line(getattr(error, "cause", None) or error)
@@ -62,7 +56,7 @@ def main() -> None:
             journal.abandon("failed", f"The build on {job.settings.builder} failed: {cause}", False)
             journal.close()
     finally:
-        place.keep(released=True)
+        keep_place(released=True)
 
 
 def _for_another_node(job: Job, model: ModelStore) -> Job:
@@ -98,7 +92,7 @@ def task_options(job: Job) -> dict[str, Any]:
     return options
 
 
-def _submit(job: Job, place: _Place) -> None:
+def _submit(job: Job, keep_place: Callable[[], None]) -> None:
     try:
         import ray
     except ImportError:
@@ -114,7 +108,7 @@ def _submit(job: Job, place: _Place) -> None:
     while not ray.wait([task], timeout=_POLL)[0]:
         if time.monotonic() > deadline:
             raise ServeTuneError(f"no node took it. Add one that has {job.hardware}.")
-        place.keep()
+        keep_place()
     ray.get(task)
 
 
