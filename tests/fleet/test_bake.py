@@ -39,6 +39,12 @@ def test_it_starts_tuned_with_no_usable_store(baked, tmp_path):
     assert baked(home=tmp_path / "file/home").check() != "original"
 
 
+def test_a_purge_from_before_its_time_is_not_due_while_the_store_is_unseeded(baked, monkeypatch):
+    monkeypatch.setattr("servetune.serving.planner.seed", lambda *_: None)
+    baked().store.change(lambda current: current.but(purges=1))
+    assert baked().tuner.heartbeat.purges == 1
+
+
 def test_on_other_hardware_it_tunes_afresh(baked, monkeypatch):
     monkeypatch.setattr("servetune.model.identity._CPU_FEATURES", {"fpu", "fp"})
     worker = baked()

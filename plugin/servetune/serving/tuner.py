@@ -100,13 +100,14 @@ class Tuner(Interception):
 
     def _record(self, target: Target) -> None:
         self.recorders.take(self.states)
-        done, current = self._follower.purges, self._follower.current or Current()
-        if purged := done is not None and current.purges > done:
+        known = self._follower.current
+        current = known or Current()
+        if purged := current.purges > (self._follower.purges or 0):
             self.launcher.stop()
             erase_local(self.model)
         ledger = target.store.ledger().seen_by(target.hardware, current)
         self.recorders.step(current, ledger, purged)
-        if done is not None:
+        if known:
             self._follower.purges = current.purges
 
     def follow(self) -> None:
