@@ -65,8 +65,8 @@ def refused(
     """The heartbeat, with why no engine can answer most of its calls, however long one waits."""
     blocked: Counter[Refusal] = Counter()
     for interceptor in interceptors:
-        for reason, calls in dict(interceptor.passed).items():
-            blocked[interceptor.refusal(reason)] += calls
+        for why, calls in dict(interceptor.passed).items():
+            blocked[interceptor.refusal(why)] += calls
     for recorder in recorders.all:
         if recorder.obstacle:
             blocked[recorder.obstacle] += recorder.state.calls
