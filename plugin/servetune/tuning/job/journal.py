@@ -200,9 +200,8 @@ class Journal:
     def close(self) -> None:
         with self._lock:
             if self._ended and not self.judging:
-                lead = min(
-                    self._ended.values(), key=lambda a: get_args(BuildOutcome).index(a.outcome)
-                )
+                rank = get_args(BuildOutcome).index
+                lead = min(self._ended.values(), key=lambda attempt: rank(attempt.outcome))
                 build = self._build.but(
                     finished=time.time(), outcome=lead.outcome, reason=lead.reason
                 )
