@@ -1,6 +1,7 @@
 """What happens to one route of an engine leaves the others alone."""
 
 import shutil
+import time
 
 import pytest
 from typer.testing import CliRunner
@@ -13,6 +14,7 @@ from servetune.errors import Conflict
 from servetune.hosts.torchserve.archives import make_archive
 from servetune.model.route import LoadedRoute
 from servetune.store.baked import FOLDER
+from servetune.store.manifests import Ban
 from servetune.store.purge import _without_routes
 from support.rig import Rig
 
@@ -147,3 +149,27 @@ def test_a_purge_removes_a_signatures_routes_of_every_release(worker):
     current = worker.store.current().publishing(first.but(release="a 2"), 0, [], "a 2 on cpu")
     left = _without_routes(current, {first.signature.id})
     assert [engine.routes for engine in left.engines] == [(second,)] and left.serving()
+
+
+def late_ban(engine, route):
+    """From someone who has not yet seen that the engine is out of service."""
+    faulty = {route.signature.id: route.id}
+    return Ban(engine=engine.id, kind="withdrawn", reason="", time=time.time(), faulty=faulty)
+
+
+def test_a_late_ban_takes_its_route_out_of_a_pinned_engine_too(worker):
+    first, second = routes(worker)
+    engine = worker.store.current().serving()
+    worker.order(operations.pin)
+    for route in (first, second):
+        worker.store.ban(late_ban(engine, route))
+    assert served(worker) == (False, False)
+
+
+def test_a_late_ban_of_one_route_does_not_undo_the_rollback_of_another(worker):
+    first, second = routes(worker)
+    engine = worker.store.current().serving()
+    worker.order(operations.rollback, signature=first.signature.id)
+    worker.store.ban(late_ban(engine, second))
+    bans = [ban for ban in worker.store.current().bans if ban.concerns(first.signature.id)]
+    assert [(ban.kind, ban.artifacts) for ban in bans] == [("rollback", (first.artifact.id,))]

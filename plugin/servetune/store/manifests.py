@@ -222,19 +222,21 @@ class Current(Data):
         """
         after, published, pin = self, self.published, self.pin
         if whole := ban.kind == "rollback" and not ban.faulty:
-            successor = self._sound_before(ban.engine)
-            published = successor if published == ban.engine else published
+            before = self._sound_before(ban.engine)
+            published, pin = (before if each == ban.engine else each for each in (published, pin))
         else:
-            after, successor = after._without(ban, ban.engine, instead)
+            # After an earlier ban of the engine, the pin is on what that left of it.
+            if pin == ban.engine or self.banned(ban.engine):
+                after, pin = after._without(ban, pin, instead)
             after, published = after._without(ban, published, instead)
-        if pin == ban.engine and successor and not whole:
-            pin = successor
-        elif pin == ban.engine:  # never back to an engine that the operator pinned away from
-            pin = None if published in (None, successor) else successor or ORIGINAL
-        earlier = [b for b in after.bans if b.engine != ban.engine]
-        for same in (b for b in after.bans if b.engine == ban.engine and b.kind != "rollback"):
-            ban = ban.but(faulty=same.faulty | ban.faulty, artifacts=same.artifacts + ban.artifacts)
-        return after.but(published=published, pin=pin, bans=(*earlier, ban)[-_BANS:])
+        if pin != self.pin and (whole or not pin):
+            # Never back to an engine that the operator pinned away from.
+            pin = None if published in (None, pin) else pin or ORIGINAL
+        same = [b for b in after.bans if (b.engine, b.faulty) == (ban.engine, ban.faulty)]
+        if same and same[0].kind != "rollback":
+            ban = ban.but(artifacts=same[0].artifacts + ban.artifacts)
+        bans = (*(b for b in after.bans if b not in same), ban)
+        return after.but(published=published, pin=pin, bans=bans[-_BANS:])
 
     def _without(
         self, ban: Ban, engine_id: str | None, instead: Route | None
