@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
-import json
 import re
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Collection
+from typing import Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -19,11 +19,11 @@ FORMAT = 1
 
 _MARKER = "format.json"
 _ENVELOPE = re.compile(rb'\{"format": ?(\d+)(?:, "sha256": "(\w+)", "body": (.*))?\}\s*', re.DOTALL)
+_UNKNOWN_FIELD = ("extra_forbidden", "unexpected_keyword_argument")
 _ATTEMPTS = 200
 _MARKER_PATIENCE = 12
 
 T = TypeVar("T", bound=BaseModel)
-Place = tuple[str | int, ...]
 
 
 def encode(document: BaseModel) -> bytes:
@@ -32,39 +32,27 @@ def encode(document: BaseModel) -> bytes:
     return b'{"format": %d, "sha256": "%s", "body": %s}\n' % (FORMAT, checksum, body)
 
 
-def decode(kind: type[T], raw: bytes, key: str) -> T:
-    """Raises Damaged, or Unfamiliar for a value that is not known. Unknown fields are left out."""
+def decode(kind: type[T], raw: bytes, key: str, vital: Collection[str] | None = ()) -> T:
+    """Raises Damaged, or Unfamiliar for an unknown value, or an unknown field in a `vital` one.
+
+    Other unknown fields are left out. With None, all are vital.
+    """
     _refuse_newer(raw)
     match = _ENVELOPE.fullmatch(raw)
     if not match or not match[3] or hashlib.sha256(match[3]).hexdigest().encode() != match[2]:
         raise Damaged(f"The stored file {key} is damaged.")
     try:
-        return kind.model_validate_json(match[3])
+        return kind.model_validate_json(match[3], extra="forbid")
     except ValidationError as error:
-        raise _unfamiliar(key, "a value", error.errors()[0]["loc"]) from None
-
-
-def _unfamiliar(key: str, what: str, place: Place) -> Unfamiliar:
-    return Unfamiliar(
-        f"The stored file {key} has {what} that this ServeTune does not know "
-        f"({'.'.join(map(str, place))}), so it is left untouched. Upgrade to the release that "
-        "wrote it."
-    )
-
-
-def _unknown_fields(stored: Any, known: Any, place: Place = ()) -> Iterator[Place]:
-    """Where the JSON has more than the document that was made of it."""
-    fields = vars(known) if isinstance(known, BaseModel) else known
-    if isinstance(stored, dict) and isinstance(fields, dict):
-        for name, value in stored.items():
-            if name in fields:
-                yield from _unknown_fields(value, fields[name], (*place, name))
-            elif isinstance(known, BaseModel):
-                yield *place, name
-    elif isinstance(stored, list) and isinstance(known, tuple | list):
-        for index, (value, item) in enumerate(zip(stored, known, strict=False)):
-            if isinstance(value, dict | list):
-                yield from _unknown_fields(value, item, (*place, index))
+        for fault in error.errors():
+            what, place = "field" if fault["type"] in _UNKNOWN_FIELD else "value", fault["loc"]
+            if what == "value" or vital is None or place[0] in vital:
+                raise Unfamiliar(
+                    f"The stored file {key} has a {what} that this ServeTune does not know "
+                    f"({'.'.join(map(str, place))}), so it is left untouched. Upgrade to the "
+                    "release that wrote it."
+                ) from None
+    return kind.model_validate_json(match[3])
 
 
 def _refuse_newer(raw: bytes) -> None:
@@ -139,8 +127,8 @@ class Register(Generic[T]):
         self, documents: Documents, key: str, kind: type[T], vital: tuple[str, ...] = ()
     ) -> None:
         """`vital` names the fields that are of no use unless all inside them is known."""
-        self._documents, self._key, self._kind, self._vital = documents, key, kind, vital
-        self._cached: tuple[bytes, T, list[Place]] | None = None
+        self._documents, self._key, self._vital = documents, key, vital
+        self._parse = functools.lru_cache(maxsize=2)(functools.partial(decode, kind, key=key))
 
     def read(self, *, whole: bool = False) -> T | None:
         """None if there is none. Raises Damaged if the copy is of no help either.
@@ -175,19 +163,8 @@ class Register(Generic[T]):
     def _decode(self, raw: bytes | None, whole: bool) -> T | None:
         if raw is None:
             return None
+        vital = None if whole else self._vital
         try:
-            document, unknown = self._parse(raw)
+            return self._parse(raw, vital=vital)
         except Damaged:
-            document, unknown = self._parse(self._documents.blobs.get(f"{self._key}.copy") or b"")
-        for place in unknown:
-            if whole or place[0] in self._vital:
-                raise _unfamiliar(self._key, "a field", place)
-        return document
-
-    def _parse(self, raw: bytes) -> tuple[T, list[Place]]:
-        cached = self._cached
-        if not cached or cached[0] != raw:
-            document = decode(self._kind, raw, self._key)
-            unknown = list(_unknown_fields(json.loads(raw)["body"], document))
-            cached = self._cached = raw, document, unknown
-        return cached[1:]
+            return self._parse(self._documents.blobs.get(f"{self._key}.copy") or b"", vital=vital)
