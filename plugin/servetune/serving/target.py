@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -53,7 +54,7 @@ class Target:
         if nested := nested_code(model_dir, ADDED):
             self.fingerprint = digest(self.fingerprint, nested)
         own = digest(self.fingerprint, machine, settings.gated_under())
-        self.id = heirs.inherited(model, own) or _inherit(model, model_dir, old, own)
+        self.id = heirs.target_id(model, partial(open_baked, model_dir), old, own)
         self.store = model.target(self.id)
         self._release = release if self.id == old else _UNKNOWN
         if self.id != own:
@@ -81,16 +82,6 @@ class Target:
         with contextlib.suppress(Damaged):
             return self.baked.fetch(artifact)
         return self.store.fetch(artifact)
-
-
-def _inherit(model: ModelStore, model_dir: Path, old: str, own: str) -> str:
-    """`old` if only that has anything in the store or the archive, and no other heir."""
-
-    def has_decided(name: str) -> bool:
-        return any(map(heirs.has_decided, (model.target(name), open_baked(model_dir, name))))
-
-    inherits = has_decided(old) and not has_decided(own) and heirs.claim(model.target(old), own)
-    return old if inherits else own
 
 
 def _weights_digest(interceptors: Sequence[Interceptor]) -> str:

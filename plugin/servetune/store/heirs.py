@@ -7,6 +7,7 @@ which of those its engines were built from, so the first to come is taken to be 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 
 from servetune.data import Data
 from servetune.errors import Damaged, StoreError, Unfamiliar
@@ -30,13 +31,6 @@ def heir_of(target: TargetStore) -> str | None:
     return None
 
 
-def inherited(model: ModelStore, heir: str) -> str | None:
-    """The target that it is known to have claimed, whichever release was installed then."""
-    with contextlib.suppress(StoreError, OSError):
-        return next((name for name in model.targets() if heir_of(model.target(name)) == heir), None)
-    return None
-
-
 def has_decided(target: TargetStore) -> bool:
     """Whether it is known to have an engine, a pin or a ban."""
     with contextlib.suppress(StoreError, OSError):
@@ -45,11 +39,22 @@ def has_decided(target: TargetStore) -> bool:
     return False
 
 
-def claim(target: TargetStore, heir: str) -> bool:
-    """False if another has come first. A store that cannot be written to refuses nobody."""
+def target_id(model: ModelStore, baked: Callable[[str], TargetStore], old: str, own: str) -> str:
+    """The target that `own` has claimed, whichever release was installed then.
+
+    Failing that, `old` if only that has anything in the store or the archive, and no other heir.
+    """
+    with contextlib.suppress(StoreError, OSError):
+        for name in model.targets():
+            if heir_of(model.target(name)) == own:
+                return name
+    decided = {n for n in (old, own) if has_decided(model.target(n)) or has_decided(baked(n))}
+    if decided != {old}:
+        return own
     try:
-        return _register(target).update(lambda first: first or Heir(target=heir)).target == heir
+        heir = _register(model.target(old)).update(lambda first: first or Heir(target=own))
     except (Damaged, Unfamiliar):
-        return False
-    except (StoreError, OSError):
-        return True
+        return own
+    except (StoreError, OSError):  # a store that cannot be written to refuses nobody
+        return old
+    return old if heir.target == own else own
