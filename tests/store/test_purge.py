@@ -17,9 +17,9 @@ from servetune.errors import Conflict
 from servetune.hosts.torchserve.reporter import Reporter
 from servetune.model import structure
 from servetune.serving.faults import Faults
-from servetune.store import pace
 from servetune.store.blobs import FolderBlobs
 from servetune.store.records import Attempt, Build, CandidateReport
+from servetune.store.store import LOCAL
 from servetune.tuning.job.journal import Journal
 from support import zoo
 
@@ -226,7 +226,7 @@ def test_a_running_builder_is_ended(rig, followed):
 
 def test_every_replica_of_a_remote_store_clears_its_own_disk(rig, tmp_path, monkeypatch):
     monkeypatch.setattr("servetune.store.blobs._is_networked", lambda _: True)
-    monkeypatch.setattr("servetune.store.pace.REMOTE", pace.LOCAL)
+    monkeypatch.setattr("servetune.store.store.REMOTE", LOCAL)
     running, stopped = tmp_path / "running", tmp_path / "stopped"
     monkeypatch.setenv("SERVETUNE_CACHE", str(running))
     worker = rig("Classifier")

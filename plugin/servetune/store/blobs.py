@@ -57,6 +57,8 @@ class Blobs(Protocol):
 
     def clear(self, prefix: str) -> None:
         """Delete every key below a prefix."""
+        for stored in self.walk(prefix):
+            self.delete(stored.key)
 
     def upload(self, key: str, source: Path) -> None: ...
 
@@ -65,6 +67,7 @@ class Blobs(Protocol):
 
     def folder(self, prefix: str) -> Path | None:
         """Where the prefix lies on this machine's own disk, if it does. Not to be written to."""
+        return None
 
     def sweep(self) -> None:
         """Remove what killed writers left some time ago."""
@@ -73,8 +76,8 @@ class Blobs(Protocol):
         """Remove now whatever remains of overwritten, deleted and unfinished keys of a prefix."""
 
 
-class FolderBlobs:
-    """See `Blobs`. Folders and files are private to the user."""
+class FolderBlobs(Blobs):
+    """Folders and files are private to the user."""
 
     def __init__(self, root: Path, remote: bool | None = None) -> None:
         self.root = root

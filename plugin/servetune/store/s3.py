@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from servetune.errors import StoreError, Unreachable, one_line
-from servetune.store.blobs import Stored, read_all
+from servetune.store.blobs import Blobs, Stored, read_all
 
 _MISSING = ("404", "NoSuchKey")
 _LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict", *_MISSING)
@@ -19,8 +19,8 @@ _REMEMBERED = 64  # documents, so that reading an unchanged one moves no body
 PROBE = ".probe"
 
 
-class S3Blobs:
-    """See `Blobs`. Credentials, region and endpoint are boto3's usual ones."""
+class S3Blobs(Blobs):
+    """Credentials, region and endpoint are boto3's usual ones."""
 
     remote = True
 
@@ -153,10 +153,6 @@ class S3Blobs:
         with self._client(*_MISSING) as client:
             client.delete_object(**self._at(key))
 
-    def clear(self, prefix: str) -> None:
-        for stored in self.walk(prefix):
-            self.delete(stored.key)
-
     def upload(self, key: str, source: Path) -> None:
         with self._client() as client:
             client.upload_file(str(source), **self._at(key))
@@ -164,9 +160,6 @@ class S3Blobs:
     def download(self, key: str, target: Path) -> None:
         with self._client(*_MISSING) as client:
             client.download_file(**self._at(key), Filename=str(target))
-
-    def folder(self, prefix: str) -> Path | None:
-        return None
 
     def sweep(self) -> None:
         """Unfinished multipart uploads are for the bucket's lifecycle rule to remove."""

@@ -1,4 +1,4 @@
-"""Where everything lies in the store."""
+"""Opening a store, and where everything lies in it."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import contextlib
 import os
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 import platformdirs
 
 from servetune.data import digest
 from servetune.errors import StoreError
-from servetune.store import pace
 from servetune.store.blobs import Blobs, FolderBlobs, private_folder, read_all
 from servetune.store.documents import Documents
 from servetune.store.records import Elsewhere, Heartbeat
@@ -22,6 +22,24 @@ from servetune.store.traffic import TrafficStore
 
 Home = Path | str
 """A folder, or an s3:// URL."""
+
+
+class Pace(NamedTuple):
+    """How often a worker turns to the store, in seconds, whatever the number of workers."""
+
+    poll: float
+    """For how long `current`, the ledger and the lease are taken to be unchanged."""
+    beat: float
+    """Between heartbeats that differ only in their counters."""
+    counts: float
+    status: float
+    listing: float
+    per_sample: float
+    """Of the time between two listings: a long one costs more, and tells less."""
+
+
+LOCAL = Pace(poll=0, beat=0, counts=5, status=5, listing=3, per_sample=1 / 1500)
+REMOTE = Pace(poll=5, beat=10, counts=30, status=30, listing=5, per_sample=1 / 15)
 
 
 def usual_home() -> Path:
@@ -47,7 +65,7 @@ class Store:
             blobs = S3Blobs(self.home)
         else:
             raise StoreError(f"The store is {home} but should be a folder or s3://BUCKET/PREFIX.")
-        self.pace = pace.REMOTE if blobs.remote else pace.LOCAL
+        self.pace = REMOTE if blobs.remote else LOCAL
         self.documents = Documents(blobs, self.pace.poll if polled else 0.0)
         cache = os.environ.get("SERVETUNE_CACHE") or platformdirs.user_cache_path("servetune")
         self.local = blobs.folder(".local") or Path(cache).expanduser() / digest(str(self.home))
