@@ -23,13 +23,13 @@ def take_turn(model: ModelStore, every: float) -> bool:
     """True for one worker of the fleet in each period: collecting reads what all have written."""
     now = time.time()
     stamps = Register(model.store.documents, f"{model.prefix}/collected.json", Stamp)
-    with contextlib.suppress(Damaged):
-        if abs(now - (stamps.read() or Stamp()).time) < every:
-            return False
 
     def take(last: Stamp | None) -> Stamp:
         return last if last and abs(now - last.time) < every else Stamp(time=now)
 
+    with contextlib.suppress(Damaged):
+        if take(last := stamps.read()) is last:
+            return False
     return stamps.update(take, repair=True).time == now
 
 
@@ -108,17 +108,14 @@ def _drop_unreferenced(target: TargetStore, after: float = _UNREFERENCED) -> Non
 def _forget_oldest(target: TargetStore) -> bool:
     """Let go of the oldest spare engine, or else of the exports. False if there is neither."""
 
-    def spare(current: Current) -> list[str]:
-        return [e.id for e in current.engines if e.id not in (current.published, current.pin)]
-
     def without_oldest(current: Current) -> Current:
-        oldest = spare(current)[-1:]
-        return current.but(engines=tuple(e for e in current.engines if e.id not in oldest))
+        spare = [e.id for e in current.engines if e.id not in (current.published, current.pin)]
+        return current.but(engines=tuple(e for e in current.engines if e.id not in spare[-1:]))
 
     def without_exports(ledger: Ledger) -> Ledger:
         return ledger.but(attempts={k: a.but(export=None) for k, a in ledger.attempts.items()})
 
-    if spare(target.current() or Current()):
+    if (current := target.current()) and without_oldest(current) != current:
         target.change(without_oldest)
     elif any(attempt.export for attempt in target.ledger().attempts.values()):
         target.record(without_exports)

@@ -106,11 +106,9 @@ class Documents:
 
     def read(self, key: str, kind: type[T]) -> T | None:
         """None if the document cannot be read: for those that their owner rewrites."""
-        raw = self.blobs.get(key)
-        try:
-            return None if raw is None else decode(kind, raw, key)
-        except (Damaged, Unfamiliar):
-            return None
+        with contextlib.suppress(Damaged, Unfamiliar):
+            return decode(kind, self.blobs.get(key) or b"", key)
+        return None
 
     def write(self, key: str, document: BaseModel) -> None:
         self.writable().put(key, encode(document))

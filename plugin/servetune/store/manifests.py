@@ -201,11 +201,8 @@ class Current(Data):
     def _with(self, engine: Engine) -> Current:
         older = [e for e in self.engines if e.id != engine.id]
         kept = [e for i, e in enumerate(older) if i < _HISTORY - 1 or e.id == self.pin]
-        return self.but(
-            published=engine.id,
-            engines=(engine, *kept),
-            bans=tuple(ban for ban in self.bans if ban.engine != engine.id),
-        )
+        bans = tuple(ban for ban in self.bans if ban.engine != engine.id)
+        return self.but(published=engine.id, engines=(engine, *kept), bans=bans)
 
     def certifying(self, route: Route) -> Current:
         """With what the gate has found anew of a route, in every engine that has it."""

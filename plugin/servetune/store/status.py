@@ -39,9 +39,7 @@ def describe_workers(
     why = " ".join([why, *dict.fromkeys(_unrunnable(current, workers))])
     calls = sum(worker.calls for worker in workers)
     refusals = [w.refusal for w in workers] + [a.refusal for a in ledger.attempts.values()]
-    builds = [*ledger.builds]
-    if ledger.running and lease is None:
-        builds.append(ledger.running)
+    killed = [ledger.running] if ledger.running and lease is None else []
     return {
         "model": model,
         "version": lead.version,
@@ -51,7 +49,7 @@ def describe_workers(
         "engine": engine and _engine(engine, current),
         "builder": lease and _builder(lease, ledger),
         "workers": [_worker(worker) for worker in workers],
-        "builds": [build.model_dump(mode="json") for build in builds],
+        "builds": [build.model_dump(mode="json") for build in (*ledger.builds, *killed)],
         "hardware": lead.hardware,
         "mode": lead.mode,
         "pin": current.pin,

@@ -57,10 +57,9 @@ class TargetStore:
         self.note(f"Engine {ban.engine} is out of service: {ban.reason}")
 
     def ledger(self) -> Ledger:
-        try:
+        with contextlib.suppress(Damaged, Unfamiliar):
             return self._ledger.read() or Ledger()
-        except (Damaged, Unfamiliar):
-            return Ledger()
+        return Ledger()
 
     def record(self, change: Callable[[Ledger], Ledger]) -> Ledger:
         return self._ledger.update(lambda ledger: change(ledger or Ledger()), repair=True)
@@ -71,11 +70,10 @@ class TargetStore:
 
     def builder(self) -> Lease | None:
         """The lease, if a living builder holds it."""
-        try:
-            lease = self._lease.read()
-        except (Damaged, Unfamiliar):
-            return None
-        return lease if lease and lease.alive() else None
+        with contextlib.suppress(Damaged, Unfamiliar):
+            if (lease := self._lease.read()) and lease.alive():
+                return lease
+        return None
 
     def is_idle_since(self, runs: int) -> bool:
         """Whether no builder is at work, or has been since the ledger had `runs`: read afresh."""
@@ -116,12 +114,8 @@ class TargetStore:
 
     def forget_stage(self) -> None:
         """The last stage of a builder that has gone may name a signature's inputs."""
-
-        def forgetting(held: Lease | None) -> Lease:
-            gone = Lease(process=Process.current(), seen=0, token="", trigger="", released=True)
-            return held if held and held.alive() else gone
-
-        self._lease.update(forgetting, repair=True)
+        gone = Lease(process=Process.current(), seen=0, token="", trigger="", released=True)
+        self._lease.update(lambda held: held if held and held.alive() else gone, repair=True)
 
     def mark_worded(self, signature: str) -> None:
         """Note that a signature has words of requests, as all that is built for it will."""
@@ -177,14 +171,11 @@ class TargetStore:
         """Those that a document names. Raises Damaged or Unfamiliar if that cannot be told."""
         self.check()
         current, ledger = self.current() or Current(), self.ledger()
-        wanted = {route.artifact.id for engine in current.engines for route in engine.routes}
-        wanted.update([ledger.archive.id] if ledger.archive else [])
-        for attempt in (
-            a for by in (ledger.attempts, *ledger.shelved.values()) for a in by.values()
-        ):
-            wanted.update(pending.route.artifact.id for pending in attempt.pending)
-            wanted.update([attempt.export.artifact.id] if attempt.export else [])
-        return wanted
+        attempts = [a for by in (ledger.attempts, *ledger.shelved.values()) for a in by.values()]
+        routes = [route for engine in current.engines for route in engine.routes]
+        routes += [pending.route for attempt in attempts for pending in attempt.pending]
+        exports = [attempt.export.artifact for attempt in attempts if attempt.export]
+        return {a.id for a in (ledger.archive, *exports, *(r.artifact for r in routes)) if a}
 
     def delete_artifact(self, artifact: str) -> None:
         self.documents.writable().clear(f"{self.prefix}/files/{artifact}")
