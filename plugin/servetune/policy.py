@@ -108,8 +108,7 @@ def decide(snapshot: Snapshot, settings: Settings) -> Order | Wait:
         apart = {FRESH_ROWS, NEW_RULES}  # these build nothing, so they go with no other cause
         tasks = tuple(t for cause, t in due if cause == trigger or not {cause, trigger} & apart)
         return Order(trigger=trigger, tasks=tasks, basis=ledger.runs)
-    waits = [step for step in steps if isinstance(step, Wait)]
-    return waits[0] if waits else _recording(0, settings)
+    return next((step for step in steps if isinstance(step, Wait)), _recording(0, settings))
 
 
 def _recording(rows: int, settings: Settings) -> Wait:
@@ -180,18 +179,15 @@ def _is_repetitive(traffic: Traffic, settings: Settings) -> bool:
 def _lacking(traffic: Traffic, since: float, now: float, settings: Settings) -> Wait | None:
     """None if there are `min_samples` rows, or as many as there will ever be."""
     entries = [entry for entry in traffic.entries if entry.time >= since]
-    rows, wanted = sum(entry.new_rows for entry in entries), settings.min_samples
+    rows, wanted = traffic.rows(since), settings.min_samples
     if rows >= wanted:
         return None
     if not entries:
         return _recording(rows, settings)
-    for sizes, room in (
-        ([entry.size for entry in entries], settings.max_sample_bytes),
-        ([entry.rows for entry in entries], settings.max_samples),
-    ):
-        if sum(sizes) + max(sizes) > room:
-            return None
-    if sum(entry.size for entry in entries) > 0.8 * settings.max_sample_bytes:
+    sizes, room = [entry.size for entry in entries], settings.max_sample_bytes
+    lengths = [entry.rows for entry in entries]
+    full = sum(sizes) + max(sizes) > room or sum(sizes) > 0.8 * room
+    if full or sum(lengths) + max(lengths) > settings.max_samples:
         return None
     lived = (now - min(entry.time for entry in entries)) / settings.max_sample_age
     if _is_repetitive(traffic, settings):
@@ -267,9 +263,7 @@ class Job(Data, extra="allow"):
     def environment(self) -> dict[str, str]:
         """This process's, with the builder's threads and a way to this very package."""
         pools = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-        paths = [
-            *os.environ.get("PYTHONPATH", "").split(os.pathsep),
-            str(Path(__file__).parents[1]),
-        ]
+        paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        paths.append(str(Path(__file__).parents[1]))
         search = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
         return os.environ | dict.fromkeys(pools, str(self.build_threads)) | search

@@ -11,7 +11,7 @@ from pydantic import BaseModel, PrivateAttr
 from servetune.accuracy.compare import DISTANCES, Cost, compare_row, fault
 from servetune.accuracy.decisions import Decided
 from servetune.accuracy.neighbours import Pool
-from servetune.accuracy.outcomes import Record
+from servetune.accuracy.outcomes import Record, mean_of
 from servetune.accuracy.rules import Answer, Rule
 
 Metric = Callable[[dict[str, np.ndarray], dict[str, np.ndarray]], float]
@@ -47,11 +47,9 @@ class Tally(BaseModel):
 
     def bounds(self, z: float) -> tuple[float, float]:
         """A confidence interval for the mean, widened by one more row as bad as could be."""
-        rows = self.rows + 1
-        mean = (self.total + self.could_be) / rows
-        variance = max(0.0, (self.squares + self.could_be**2) / rows - mean**2)
-        margin = z * math.sqrt(variance / rows)
-        return self.mean - margin, mean + margin
+        extra = self.could_be
+        mean, noise = mean_of(self.rows + 1, self.total + extra, self.squares + extra**2)
+        return self.mean - z * noise, mean + z * noise
 
 
 class Evidence(BaseModel):
@@ -109,12 +107,8 @@ class Evidence(BaseModel):
                 if embeddings and typical and expected is None:
                     self._pools.setdefault(rule.name, Pool()).add(*embeddings)
             if metric:
-                value = float(
-                    metric(
-                        {rule.name: a[row] for rule, a, _ in outputs},
-                        {rule.name: b[row] for rule, _, b in outputs},
-                    )
-                )
+                theirs = {rule.name: a[row] for rule, a, _ in outputs}
+                value = float(metric(theirs, {rule.name: b[row] for rule, _, b in outputs}))
                 if not math.isfinite(value):
                     self.fault = self.fault or f"the metric function returned {value}"
                     return

@@ -17,28 +17,23 @@ class Pool:
     """Both embeddings of each row. They tell of the requests, so they are never stored."""
 
     def __init__(self) -> None:
-        self._original: list[np.ndarray] = []
-        self._candidate: list[np.ndarray] = []
+        self._rows: list[np.ndarray] = []
         self._searched = 0
 
-    def __len__(self) -> int:
-        return len(self._original)
-
     def add(self, original: np.ndarray, candidate: np.ndarray) -> None:
-        step = -(-len(original) // _MOST_WIDTH)
-        original, candidate = (x[::step].astype(np.float32) for x in (original, candidate))
-        if len(self) < MOST_ROWS and (not self or original.shape == self._original[0].shape):
-            self._original.append(original)
-            self._candidate.append(candidate)
+        step, rows = -(-len(original) // _MOST_WIDTH), self._rows
+        both = np.array([original[::step], candidate[::step]], dtype=np.float32)
+        if len(rows) < MOST_ROWS and (not rows or both.shape == rows[0].shape):
+            rows.append(both)
 
     def search(self) -> np.ndarray | None:
         """`lost`, if the pool has grown enough since the last time."""
-        if len(self) < max(FEWEST_ROWS, min(_GROWTH * self._searched, MOST_ROWS)):
+        size = len(self._rows)
+        due = max(FEWEST_ROWS, min(_GROWTH * self._searched, MOST_ROWS))
+        if size < due or size == self._searched:
             return None
-        if len(self) == self._searched:
-            return None
-        self._searched = len(self)
-        return lost(np.array(self._original), np.array(self._candidate))
+        self._searched = size
+        return lost(*np.stack(self._rows, axis=1))
 
 
 def lost(original: np.ndarray, candidate: np.ndarray) -> np.ndarray:

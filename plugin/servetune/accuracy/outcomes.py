@@ -9,6 +9,7 @@ errors too small to change anything but a toss-up, which is a close call.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
@@ -45,10 +46,7 @@ class Record(NamedTuple):
 
 
 def pooled(records: Iterable[Record]) -> Record:
-    total = Record()
-    for record in records:
-        total = total.plus(record)
-    return total
+    return functools.reduce(Record.plus, records, Record())
 
 
 class Limit(NamedTuple):
@@ -135,16 +133,16 @@ def _most_by_margin(record: Record, whole: Record, z: float) -> float:
     caution = _UNSEEN_OUTCOME if 0 < record.rows < _FEWEST_ROWS else 1
     if caution * could_be < min(TOSS_UP, margin / 2):  # only toss-ups could change
         return 0.0
-    mean, noise = _mean(record.rows + 1, record.harm + could_be, record.squares + could_be**2)
+    mean, noise = mean_of(record.rows + 1, record.harm + could_be, record.squares + could_be**2)
     return (mean + z * noise) / margin
 
 
 def _least_by_margin(record: Record, z: float) -> float:
-    mean, noise = _mean(record.rows, record.harm, record.squares)
+    mean, noise = mean_of(record.rows, record.harm, record.squares)
     return (mean - z * noise) * record.rows / record.margin if record.margin > 0 else 0.0
 
 
-def _mean(rows: int, total: float, squares: float) -> tuple[float, float]:
+def mean_of(rows: int, total: float, squares: float) -> tuple[float, float]:
     """And its standard error."""
     mean = total / rows
     return mean, math.sqrt(max(0.0, squares / rows - mean**2) / rows)
