@@ -126,26 +126,22 @@ class S3Blobs(Blobs):
         tag, found = self._get(key) or (None, None)
         return found == expected and self._put_if(key, tag, data)
 
-    def _pages(
-        self, prefix: str, listing: str = "list_objects_v2", **options: str
-    ) -> list[dict[str, Any]]:
+    def _list(self, prefix: str, listing: str = "list_objects_v2", **options: str) -> Any:
+        """All its pages as one."""
         with self._client() as client:
-            pages = client.get_paginator(listing)
-            below = f"{self._root}{prefix}/"
-            return list(pages.paginate(Bucket=self._bucket, Prefix=below, **options))
+            at = {"Bucket": self._bucket, "Prefix": f"{self._root}{prefix}/"}
+            return client.get_paginator(listing).paginate(**at, **options).build_full_result()
 
     def names(self, prefix: str) -> list[str]:
-        paths = []
-        for page in self._pages(prefix, Delimiter="/"):
-            paths += [item["Key"] for item in page.get("Contents", ())]
-            paths += [item["Prefix"].rstrip("/") for item in page.get("CommonPrefixes", ())]
+        found = self._list(prefix, Delimiter="/")
+        paths = [item["Key"] for item in found.get("Contents", ())]
+        paths += [item["Prefix"].rstrip("/") for item in found.get("CommonPrefixes", ())]
         return [name for path in paths if (name := path.rpartition("/")[2])]
 
     def walk(self, prefix: str) -> list[Stored]:
         return [
             Stored(item["Key"][len(self._root) :], item["Size"], item["LastModified"].timestamp())
-            for page in self._pages(prefix)
-            for item in page.get("Contents", ())
+            for item in self._list(prefix).get("Contents", ())
             if not item["Key"].endswith("/")
         ]
 
@@ -174,10 +170,10 @@ class S3Blobs(Blobs):
 
         old: list[dict[str, Any]] = []
         try:
-            pages = self._pages(prefix, "list_object_versions")
-            old = [v for page in pages for v in page.get("Versions", ()) if not v["IsLatest"]]
-            markers = [marker for page in pages for marker in page.get("DeleteMarkers", ())]
-            for versions in (old, markers):  # without its marker, an old version would be back
+            found = self._list(prefix, "list_object_versions")
+            old = [version for version in found.get("Versions", ()) if not version["IsLatest"]]
+            # The markers go last: without its marker, an old version would be back.
+            for versions in (old, found.get("DeleteMarkers", ())):
                 list(read_all(self, delete, versions))
         except Unreachable as error:
             if _code(error.__cause__) not in _NOT_OFFERED:
