@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from servetune.accuracy.compare import distances
@@ -21,12 +20,11 @@ from servetune.model.route import LoadedRoute
 from servetune.model.structure import Node, structure_id
 from servetune.policy import back_off
 from servetune.serving.faults import log
+from servetune.serving.interception import Interception
 from servetune.serving.signature_state import Live, SignatureState
 from servetune.serving.target import Target
-from servetune.settings import Settings
 from servetune.store.manifests import Ban, Current, Engine, Route
 from servetune.store.samples import decode_sample
-from servetune.store.store import ModelStore
 
 _FIRST_RETRY = 5.0
 _LONGEST_RETRY = 3600.0
@@ -49,16 +47,8 @@ class _Failure(NamedTuple):
 class Adopter:
     """One thread calls it. Requests see only the assignment to `SignatureState.live`."""
 
-    def __init__(
-        self,
-        model: ModelStore,
-        target: Target,
-        device: torch.device,
-        settings: Settings,
-        threads: int,
-    ) -> None:
-        self._model, self._target, self._device, self._settings = model, target, device, settings
-        self._threads = threads
+    def __init__(self, worker: Interception, target: Target) -> None:
+        self._worker, self._target = worker, target
         self.engine: Engine | None = None
         self.reloads = self.followed = 0
         self.problem: str | None = None
@@ -72,7 +62,7 @@ class Adopter:
 
     def follow(self, current: Current, states: Sequence[SignatureState]) -> None:
         """A route that fails leaves its signature as it was, and keeps no other from serving."""
-        wanted = self._target.seen(current).serving(self._settings.mode)
+        wanted = self._target.seen(current).serving(self._worker.settings.mode)
         if current.reloads != self._asked:
             self._asked, self._failed = current.reloads, {}
             self._stale.update(self._loaded.values())
@@ -131,9 +121,10 @@ class Adopter:
     def _swap(self, engine: Engine, route: Route, state: SignatureState | None) -> None:
         old = loaded = self._loaded.get(route.signature.id)
         if loaded is None or loaded.route.id != route.id or loaded in self._stale:
-            require_memory(self._device, 2 * route.artifact.size, "a second engine")
-            folder, memory = self._target.fetch(route.artifact), self._settings.engine_memory
-            loaded = LoadedRoute(route, folder, self._device, self._threads, memory)
+            device, memory = self._worker.device, self._worker.settings.engine_memory
+            require_memory(device, 2 * route.artifact.size, "a second engine")
+            folder = self._target.fetch(route.artifact)
+            loaded = LoadedRoute(route, folder, device, self._worker.threads, memory)
         elif loaded.route != route:
             loaded.take(route)
         try:
@@ -179,13 +170,13 @@ class Adopter:
 
     def _replayed(self, state: SignatureState) -> list[Probe]:
         """The original's answers, here and now, to stored samples."""
-        traffic = self._model.traffic(state.id)
+        traffic = self._worker.model.traffic(state.id)
         stored = []
         with contextlib.suppress(OSError):
             for entry in sorted(traffic.entries(), key=lambda entry: -entry.time)[:_PROBES]:
                 with contextlib.suppress(Damaged):
                     stored.append(decode_sample(traffic.sample(entry) or b"").inputs)
-        calls = [[tensor.to(self._device) for tensor in inputs] for inputs in stored]
+        calls = [[tensor.to(self._worker.device) for tensor in inputs] for inputs in stored]
         return [Probe(inputs, *state.replay(inputs)) for inputs in calls]
 
 

@@ -16,12 +16,11 @@ from servetune.errors import Damaged, StoreError
 from servetune.model import identity
 from servetune.model.nested_code import nested_code
 from servetune.model.watch import CHANGED
+from servetune.serving.interception import Interception
 from servetune.serving.interceptor import Interceptor
-from servetune.settings import Settings
 from servetune.store import heirs
 from servetune.store.baked import ADDED, open_baked
 from servetune.store.manifests import Artifact, Current
-from servetune.store.store import ModelStore
 
 _READINGS = 10
 _PAUSE = 0.1
@@ -31,14 +30,9 @@ _UNKNOWN = "an unknown release"
 class Target:
     """Making one reads every weight. Raises ServeTuneError if the device has no backend."""
 
-    def __init__(
-        self,
-        model: ModelStore,
-        interceptors: Sequence[Interceptor],
-        device: torch.device,
-        model_dir: Path,
-        settings: Settings,
-    ) -> None:
+    def __init__(self, worker: Interception) -> None:
+        model, interceptors, device = worker.model, worker.interceptors, worker.device
+        model_dir, settings = worker.host.folder, worker.settings
         machine, self.hardware = identity.hardware_of(device, settings.backends)
         if device.type == "cuda":
             torch.cuda.set_device(device)

@@ -66,9 +66,9 @@ class Tuner(Interception):
         return due
 
     def _identify(self) -> None:
-        model, device, settings = self.model, self.device, self.settings
-        target = Target(model, self.interceptors, device, self.host.folder, settings)
-        self.adopter = Adopter(model, target, device, settings, self.threads)
+        model, settings = self.model, self.settings
+        target = Target(self)
+        self.adopter = Adopter(self, target)
         self._follower = Follower(target, self.adopter, Shadow(settings))
         self.recorders = Recorders(model, settings, self.heartbeat.id, target.fingerprint)
         self._planner = Planner(self, target, self.recorders, self.launcher)
