@@ -66,6 +66,23 @@ def test_a_pin_and_a_rollback_survive_an_upgrade(tuned, upgrade, order, why, rel
     assert worker.check() == "original" and why in worker.status()["why"] and not worker.jobs
 
 
+@pytest.mark.parametrize("released", [False, True])
+def test_a_further_backend_loses_no_pin_and_orders_no_build(tuned, released):
+    pytest.importorskip("openvino")
+    first = tuned()
+    engine = first.check()
+    first.order(operations.pin)
+    if released:
+        as_released(first)
+    stop(first)
+    worker = tuned(backends=["onnxruntime", "openvino"])
+    assert worker.tuner.target.hardware != first.tuner.target.hardware
+    assert worker.check() == worker.status()["pin"] == engine
+    worker.order(operations.unpin)
+    worker.send(3)
+    assert worker.check() == engine and not worker.jobs
+
+
 def test_a_route_under_the_released_id_serves_only_its_own_release(tuned, rig, upgrade, tmp_path):
     first = tuned()
     engine, earlier = first.check(), release(first)
