@@ -16,7 +16,7 @@ from servetune.store.records import Heartbeat
 class Follower:
     def __init__(self, worker: Interception, target: Target) -> None:
         self._worker, self._target, self._shadow = worker, target, Shadow(worker.settings)
-        self.adopter = Adopter(worker.model, target, worker.device, worker.settings, worker.threads)
+        self.adopter = Adopter(worker, target)
         self.current: Current | None = None
         self.purges: int | None = None
         """Those that this worker has carried out, or that were before its time."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,12 +16,11 @@ from servetune.errors import Damaged, StoreError
 from servetune.model import identity
 from servetune.model.nested_code import nested_code
 from servetune.model.watch import CHANGED
+from servetune.serving.interception import Interception
 from servetune.serving.interceptor import Interceptor
-from servetune.settings import Settings
 from servetune.store import heirs
 from servetune.store.baked import ADDED, open_baked
 from servetune.store.manifests import Artifact, Current
-from servetune.store.store import ModelStore
 
 _READINGS = 10
 _PAUSE = 0.1
@@ -30,14 +30,9 @@ _UNKNOWN = "an unknown release"
 class Target:
     """Making one reads every weight. Raises ServeTuneError if the device has no backend."""
 
-    def __init__(
-        self,
-        model: ModelStore,
-        interceptors: Sequence[Interceptor],
-        device: torch.device,
-        model_dir: Path,
-        settings: Settings,
-    ) -> None:
+    def __init__(self, worker: Interception) -> None:
+        model, interceptors, device = worker.model, worker.interceptors, worker.device
+        model_dir, settings = worker.host.folder, worker.settings
         machine, self.hardware = identity.hardware_of(device, settings.backends)
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -53,7 +48,7 @@ class Target:
         if nested := nested_code(model_dir, ADDED):
             self.fingerprint = digest(self.fingerprint, nested)
         own = digest(self.fingerprint, machine, settings.gated_under())
-        self.id = heirs.inherited(model, own) or _inherit(model, model_dir, old, own)
+        self.id = heirs.target_id(model, partial(open_baked, model_dir), old, own)
         self.store = model.target(self.id)
         self._release = release if self.id == old else _UNKNOWN
         if self.id != own:
@@ -81,16 +76,6 @@ class Target:
         with contextlib.suppress(Damaged):
             return self.baked.fetch(artifact)
         return self.store.fetch(artifact)
-
-
-def _inherit(model: ModelStore, model_dir: Path, old: str, own: str) -> str:
-    """`old` if only that has anything in the store or the archive, and no other heir."""
-
-    def has_decided(name: str) -> bool:
-        return any(map(heirs.has_decided, (model.target(name), open_baked(model_dir, name))))
-
-    inherits = has_decided(old) and not has_decided(own) and heirs.claim(model.target(old), own)
-    return old if inherits else own
 
 
 def _weights_digest(interceptors: Sequence[Interceptor]) -> str:

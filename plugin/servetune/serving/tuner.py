@@ -61,7 +61,7 @@ class Tuner(Interception):
         return due
 
     def _identify(self) -> None:
-        target = Target(self.model, self.interceptors, self.device, self.host.folder, self.settings)
+        target = Target(self)
         self._follower = Follower(self, target)
         self.adopter = self._follower.adopter
         self.recorders = Recorders(self.model, self.settings, self.heartbeat.id, target.fingerprint)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from servetune.errors import StoreError, Unreachable, one_line
-from servetune.store.blobs import Stored, read_all
+from servetune.store.blobs import Blobs, Stored, read_all
 
 _MISSING = ("404", "NoSuchKey")
 _LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict", *_MISSING)
@@ -19,8 +19,8 @@ _REMEMBERED = 64  # documents, so that reading an unchanged one moves no body
 PROBE = ".probe"
 
 
-class S3Blobs:
-    """See `Blobs`. Credentials, region and endpoint are boto3's usual ones."""
+class S3Blobs(Blobs):
+    """Credentials, region and endpoint are boto3's usual ones."""
 
     remote = True
 
@@ -126,36 +126,28 @@ class S3Blobs:
         tag, found = self._get(key) or (None, None)
         return found == expected and self._put_if(key, tag, data)
 
-    def _pages(
-        self, prefix: str, listing: str = "list_objects_v2", **options: str
-    ) -> list[dict[str, Any]]:
+    def _list(self, prefix: str, listing: str = "list_objects_v2", **options: str) -> Any:
+        """All its pages as one."""
         with self._client() as client:
-            pages = client.get_paginator(listing)
-            below = f"{self._root}{prefix}/"
-            return list(pages.paginate(Bucket=self._bucket, Prefix=below, **options))
+            at = {"Bucket": self._bucket, "Prefix": f"{self._root}{prefix}/"}
+            return client.get_paginator(listing).paginate(**at, **options).build_full_result()
 
     def names(self, prefix: str) -> list[str]:
-        paths = []
-        for page in self._pages(prefix, Delimiter="/"):
-            paths += [item["Key"] for item in page.get("Contents", ())]
-            paths += [item["Prefix"].rstrip("/") for item in page.get("CommonPrefixes", ())]
+        found = self._list(prefix, Delimiter="/")
+        paths = [item["Key"] for item in found.get("Contents", ())]
+        paths += [item["Prefix"].rstrip("/") for item in found.get("CommonPrefixes", ())]
         return [name for path in paths if (name := path.rpartition("/")[2])]
 
     def walk(self, prefix: str) -> list[Stored]:
         return [
             Stored(item["Key"][len(self._root) :], item["Size"], item["LastModified"].timestamp())
-            for page in self._pages(prefix)
-            for item in page.get("Contents", ())
+            for item in self._list(prefix).get("Contents", ())
             if not item["Key"].endswith("/")
         ]
 
     def delete(self, key: str) -> None:
         with self._client(*_MISSING) as client:
             client.delete_object(**self._at(key))
-
-    def clear(self, prefix: str) -> None:
-        for stored in self.walk(prefix):
-            self.delete(stored.key)
 
     def upload(self, key: str, source: Path) -> None:
         with self._client() as client:
@@ -164,9 +156,6 @@ class S3Blobs:
     def download(self, key: str, target: Path) -> None:
         with self._client(*_MISSING) as client:
             client.download_file(**self._at(key), Filename=str(target))
-
-    def folder(self, prefix: str) -> Path | None:
-        return None
 
     def sweep(self) -> None:
         """Unfinished multipart uploads are for the bucket's lifecycle rule to remove."""
@@ -181,10 +170,10 @@ class S3Blobs:
 
         old: list[dict[str, Any]] = []
         try:
-            pages = self._pages(prefix, "list_object_versions")
-            old = [v for page in pages for v in page.get("Versions", ()) if not v["IsLatest"]]
-            markers = [marker for page in pages for marker in page.get("DeleteMarkers", ())]
-            for versions in (old, markers):  # without its marker, an old version would be back
+            found = self._list(prefix, "list_object_versions")
+            old = [version for version in found.get("Versions", ()) if not version["IsLatest"]]
+            # The markers go last: without its marker, an old version would be back.
+            for versions in (old, found.get("DeleteMarkers", ())):
                 list(read_all(self, delete, versions))
         except Unreachable as error:
             if _code(error.__cause__) not in _NOT_OFFERED:
