@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from servetune.accuracy.verdict import DECISIVE_ROWS, RULES
+from servetune.backends import DEVICES
 from servetune.data import Data
 from servetune.hosting import Loader
 from servetune.machine import usable_cores
@@ -253,6 +254,11 @@ class Job(Data, extra="allow"):
     parent: int
     archive: Artifact | None = None
     """`model_dir`, packed. Set if the builder is on another node, whose only GPU is its own."""
+
+    @property
+    def backends(self) -> list[str]:
+        """The worker's. The builder may have more, whose engines the worker would not load."""
+        return [name for name in DEVICES if name in self.hardware.partition(" on ")[0]]
 
     @property
     def build_threads(self) -> int:

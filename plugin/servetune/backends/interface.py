@@ -107,7 +107,7 @@ class Backend(ABC):
 
     @abstractmethod
     def release(self) -> str:
-        """All that must be the same to load its engines. Raises Untunable if it cannot run."""
+        """Its name, and all that must be the same to load its engines. Raises Untunable."""
 
     def unavailable(self) -> Refusal | None:
         """Why it cannot be used here, and what to install."""

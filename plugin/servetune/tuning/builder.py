@@ -132,7 +132,7 @@ def _load(
         torch.cuda.set_device(device)
         require_memory(device, 4 * job.weight_bytes + 2**30, "it")
 
-    if (here := hardware_of(device, job.settings.backends).description) != job.hardware:
+    if (here := hardware_of(device, job.backends).description) != job.hardware:
         raise ServeTuneError(
             f"the builder has {here} but the worker {job.hardware}. Give both the same releases, "
             "and choose the builder's nodes with servetune.builder_resources."

@@ -73,7 +73,7 @@ def _makers(
 ) -> list[ServedMaker]:
     """An export that fails rules out only the backends that need it."""
     makers, refused = [], {}
-    for backend in backends.usable(source.device.type, journal.job.settings.backends):
+    for backend in backends.usable(source.device.type, journal.job.backends):
         try:
             makers.append(ServedMaker(backend, source, samples, journal))
         except Untunable as error:
