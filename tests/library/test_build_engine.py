@@ -118,6 +118,14 @@ def test_an_output_without_rows_is_gated_by_the_batch(tmp_path, out):
     assert "on 50 held-out rows" in build_engine(model, out, validation=batches()).reason
 
 
+def test_an_output_as_long_as_the_first_batches_is_not_taken_for_rows(tmp_path, out):
+    nodes = [node("MatMul", "x w", "y"), node("Einsum", "y", "total", equation="ij->j")]
+    io = {"x": (FLOAT, ["n", 64])}, {"total": (FLOAT, [64])}
+    model = toys.save(tmp_path / "m.onnx", nodes, *io, {"w": toys.weights(0, 64, 64)})
+    data = CalibrationSet.from_feeds([*toys.mlp_feeds(3, 64), *toys.mlp_feeds(1, 80, seed=9)])
+    assert "on 4 held-out rows" in build_engine(model, out, validation=data).reason
+
+
 def test_nan_infinity_and_1e30_among_the_batches(mlp, out):
     feeds = toys.mlp_feeds(50)
     for feed, value in zip(feeds, (np.nan, np.inf, 1e30), strict=False):

@@ -22,6 +22,7 @@ from servetune.model.route import LoadedRoute
 from servetune.settings import GateSettings
 from servetune.store.manifests import Route
 from servetune.traffic.reservoir import Entry
+from servetune.traffic.rows import is_batched
 from servetune.traffic.signature import Signature
 from servetune.tuning.calibration import holdout
 from servetune.tuning.calibration.sets import CalibrationSet
@@ -90,8 +91,13 @@ class Batches(Samples):
     def _tensors(self, feed: graph.Feed) -> list[Tensor]:
         return [torch.from_numpy(feed[name].copy()) for name in self.signature.names]
 
-    def _has_rows(self, call: Call, outputs: Sequence[Tensor]) -> bool:
-        return super()._has_rows(call, outputs) and all(tensor.ndim for tensor in outputs)
+    def _has_rows(self, answered: object) -> bool:
+        """In every batch: an output may be as long as the first few by chance."""
+        return all(
+            tensor.ndim and is_batched([*call.shapes, tensor.shape])
+            for call in self.calls
+            for tensor in self.reference(call)
+        )
 
     def holds_out(self, row: int) -> bool:
         return row not in self.calibrated

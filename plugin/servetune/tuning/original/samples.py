@@ -71,8 +71,7 @@ class Samples:
             if rows < _RULE_ROWS and (outputs := self.reference(call)):
                 answered.append((call, outputs))
                 rows += call.entry.rows
-        batched = all(self._has_rows(call, outputs) for call, outputs in answered)
-        batched = batched and all(is_batched(call.shapes) for call in self.calls)
+        batched = self._has_rows(answered) and all(is_batched(call.shapes) for call in self.calls)
         mask = self._common_mask() if batched else None
         answers = [answer(call.inputs, outputs, batched, mask) for call, outputs in answered]
         return Outputs(
@@ -83,8 +82,8 @@ class Samples:
             mask=mask,
         )
 
-    def _has_rows(self, call: Call, outputs: Sequence[Tensor]) -> bool:
-        return is_batched([*call.shapes, *(tensor.shape for tensor in outputs)])
+    def _has_rows(self, answered: Sequence[tuple[Call, Sequence[Tensor]]]) -> bool:
+        return all(is_batched([*c.shapes, *(t.shape for t in outputs)]) for c, outputs in answered)
 
     def _common_mask(self) -> int | None:
         """The input that is the mask in nearly all calls."""
