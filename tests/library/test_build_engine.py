@@ -20,7 +20,7 @@ from servetune import (
     write_calibration_cache,
 )
 from servetune.backends.onnx import graph
-from servetune.library.given import Batches, FloatModel
+from servetune.library.given import Batches, FloatModel, Unguarded
 from support import zoo
 from support.rig import only, timed
 
@@ -124,6 +124,18 @@ def test_an_output_as_long_as_the_first_batches_is_not_taken_for_rows(tmp_path, 
     model = toys.save(tmp_path / "m.onnx", nodes, *io, {"w": toys.weights(0, 64, 64)})
     data = CalibrationSet.from_feeds([*toys.mlp_feeds(3, 64), *toys.mlp_feeds(1, 80, seed=9)])
     assert "on 4 held-out rows" in build_engine(model, out, validation=data).reason
+
+
+def test_nan_on_a_batch_that_only_calibrates_refuses_the_engine(mlp, out, monkeypatch):
+    feeds, run = toys.mlp_feeds(400, 1), Unguarded.__call__
+    feeds[0]["x"][0, 0] = -9
+
+    def faulty(engine, inputs):
+        return [t * np.nan if inputs[0].min() == -9 else t for t in run(engine, inputs)]
+
+    monkeypatch.setattr(Unguarded, "__call__", faulty)
+    with pytest.raises(ServeTuneError, match=r"gate refuses.*NaN"):
+        build_engine(mlp, out, precision="int8", calibration=CalibrationSet.from_feeds(feeds))
 
 
 def test_nan_infinity_and_1e30_among_the_batches(mlp, out):

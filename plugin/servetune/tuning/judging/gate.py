@@ -110,8 +110,11 @@ class Gate:
 
     def examine_all(self, route: LoadedRoute, exam: Exam) -> Verdict:
         """Every held-out row, where the user has chosen them and no guard will follow."""
+        others = Evidence()
         for call in self.samples.calls:
-            self._add(route, exam, call, typical=True)
+            if not self._add(route, exam, call, typical=True):  # It can still show a fault.
+                self._compare(route, others, call, [0], typical=False)
+        exam.evidence.fault = exam.evidence.fault or others.fault
         return self._judge(route, exam)
 
     def certified(self, route: Route, exam: Exam, verdict: Verdict) -> Route:
