@@ -70,6 +70,11 @@ def test_with_no_gpu_the_gate_says_that_it_did_not_run(mlp, plan):
     assert (result.verdict, "no GPU" in result.reason) == ("not run", True)
 
 
+def test_int8_with_no_data_asks_for_scales(mlp, plan):
+    with pytest.raises(ServeTuneError, match="nothing to take them from"):
+        build_engine(mlp, plan, precision="int8")
+
+
 def test_options_reach_tensorrt(mlp, plan, configs, trt):
     options = BuildOptions(2**28, 0, tf32=False)
     build_engine(mlp, plan, profiles=[ROWS], options=options)

@@ -37,7 +37,7 @@ def choose_recipe(
         subject = f"The precision for backend {backend.name}"
         precision = _one_of(subject, precision, backend.precisions)
         plain = [r for r in backend.recipes if r.precision == precision and not r.levelled]
-        return min(plain, key=lambda recipe: (recipe.calibrated != has_scales, recipe.cost))
+        return min(plain, key=lambda r: (r.reads_batches, r.calibrated != has_scales, r.cost))
     if precision != "fp32":
         raise ServeTuneError("Both a precision and a candidate are given. Keep one.")
     known = {r.label: r for one in backend.recipes for r in (one, *backend.variants(one))}
