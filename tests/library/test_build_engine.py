@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx import TensorProto
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from library import toys
 from library.toys import FLOAT, node
@@ -136,6 +138,18 @@ def test_nan_on_a_batch_that_only_calibrates_refuses_the_engine(mlp, out, monkey
     monkeypatch.setattr(Unguarded, "__call__", faulty)
     with pytest.raises(ServeTuneError, match=r"gate refuses.*NaN"):
         build_engine(mlp, out, precision="int8", calibration=CalibrationSet.from_feeds(feeds))
+
+
+@pytest.mark.parametrize("kind", [TensorProto.BFLOAT16, TensorProto.STRING])
+def test_an_input_that_the_gate_cannot_hold_is_built_without_it(tmp_path, out, kind):
+    io = {"x": (FLOAT, ["n", 64]), "odd": (kind, [1])}, {"y": (FLOAT, ["n", 64])}
+    weights = {"w": toys.weights(0, 64, 64)}
+    model = toys.save(tmp_path / "m.onnx", [node("MatMul", "x w", "y")], *io, weights)
+    odd = np.array(["a" if kind == TensorProto.STRING else 1], tensor_dtype_to_np_dtype(kind))
+    data = CalibrationSet.from_feeds([{"x": toys.rows(8), "odd": odd}])
+    with pytest.raises(ServeTuneError, match="--no-gate"):
+        build_engine(model, out, validation=data)
+    assert build_engine(model, out, validation=data, gate=None).verdict == "not run"
 
 
 def test_nan_infinity_and_1e30_among_the_batches(mlp, out):

@@ -89,7 +89,8 @@ class Batches(Samples):
         """The rows that calibration has seen."""
 
     def _tensors(self, feed: graph.Feed) -> list[Tensor]:
-        return [torch.from_numpy(feed[name].copy()) for name in self.signature.names]
+        with _running("A batch cannot be held in torch's tensors, as the gate needs"):
+            return [torch.from_numpy(feed[name].copy()) for name in self.signature.names]
 
     def _has_rows(self, answered: object) -> bool:
         """In every batch: an output may be as long as the first few by chance."""

@@ -74,8 +74,8 @@ def _peaks(call: Mapping[Hashable, np.ndarray]) -> dict[Hashable, _Peak]:
 
 
 def _peak(array: np.ndarray) -> _Peak:
-    """The largest magnitudes, which are NaN if any value is, and 0 for integers."""
-    if array.dtype.kind in "biu" or not array.size:
+    """The largest magnitudes, which are NaN if any value is, and 0 for integers and text."""
+    if array.dtype.kind in "biuOSU" or not array.size:
         return _Peak()
     low, high = float(array.min()), float(array.max())
     if not low <= _HIDDEN:
