@@ -140,7 +140,7 @@ def test_scales_and_the_export_are_reused_while_the_samples_are_the_same(rig, mo
     worker.send()
     first = candidates(worker.build())["int8-balanced"]
     monkeypatch.delattr("servetune.tuning.served.source.collect_ranges")
-    monkeypatch.delattr("servetune.tuning.shapes.shape_range.export")
+    monkeypatch.delattr("servetune.tuning.shapes.proved.export")
     worker.order(operations.rebuild)
     assert candidates(worker.build())["int8-balanced"]["verdict"] == first["verdict"] != "failed"
 
