@@ -73,8 +73,7 @@ class Pipeline:
         """The selection then holds the result."""
         selection = self._selection
         for maker, recipe in self._recipes():
-            own = [tried for tried in self._tried if tried.maker is maker]
-            passed = {tried.recipe.precision for tried in own if tried.report.verdict == "pass"}
+            passed = {t.recipe.precision for t in self._of(maker) if t.report.verdict == "pass"}
             if reason := recipe.impossible or maker.obstacle:
                 selection.report(recipe.label, recipe.precision, "skipped", reason)
             elif passed.isdisjoint(recipe.unless):
@@ -87,9 +86,12 @@ class Pipeline:
         self._search()
         for maker in self._makers:
             if favourite := selection.favourite(maker.backend.name):
-                best = next(t for t in self._tried if t.report.label == favourite.label)
+                best = next(t for t in self._of(maker) if t.report.label == favourite.label)
                 for variant in maker.backend.variants(best.recipe, self._source):
                     self._try(maker, variant, best.spent)
+
+    def _of(self, maker: Maker) -> list[_Tried]:
+        return [tried for tried in self._tried if tried.maker is maker]
 
     def _recipes(self) -> Iterator[tuple[Maker, Recipe]]:
         """Each backend's in its own order. Of their next ones, the cheapest comes first."""

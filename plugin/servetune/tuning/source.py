@@ -68,7 +68,7 @@ class ModelSource(ABC):
             recipe=recipe,
             source=self.program if backend.needs == "program" else self.float_graph(recipe),
             engine=engine,
-            converted=self.work / f"{recipe.label}.onnx",
+            converted=self.work / f"{backend.name}-{recipe.label}.onnx",
             ranges=ranges,
             batches=self._batches if recipe.reads_batches else None,
             device=str(self.device),

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -84,7 +85,7 @@ class Gate:
     def __init__(self, samples: Samples, settings: GateSettings, metric: Metric | None = None):
         self.samples, self.settings = samples, settings
         self._metric = metric or load_metric(settings)
-        self._corners: dict[Sizes, list[tuple[Sequence[Tensor], Answer]]] = {}
+        self._corner = functools.cache(self._calls_at)
         self._decisions = Decisions(samples.outputs)
 
     def examine(
@@ -224,22 +225,17 @@ class Gate:
                 self._compare(route, earlier, call, list(rows.values()), typical=True)
                 left.difference_update(rows)
 
-    def corners(
-        self, proved: ProvedShapes, sizes: Iterable[Sizes]
-    ) -> Iterable[tuple[Sizes, list[tuple[Sequence[Tensor], Answer]]]]:
+    def _calls_at(self, proved: ProvedShapes, sizes: Sizes) -> list[tuple[list[Tensor], Answer]]:
         """Calls of these sizes with the original's answers: none where it rejects them."""
-        for corner in sizes:
-            if corner not in self._corners:
-                calls = self._corners[corner] = []
-                for turn in range(_CORNER_ROWS):
-                    inputs = proved.example(corner, turn)
-                    outputs = proved.answer(inputs)
-                    if not outputs or not _finite(outputs):
-                        break
-                    calls.append((inputs, self.samples.answer(inputs, outputs)))
-                    if sum(len(original.outputs[0]) for _, original in calls) >= _CORNER_ROWS:
-                        break
-            yield corner, self._corners[corner]
+        calls = []
+        for turn in range(_CORNER_ROWS):
+            inputs = proved.example(sizes, turn)
+            if not (outputs := proved.answer(inputs)) or not _finite(outputs):
+                break
+            calls.append((inputs, self.samples.answer(inputs, outputs)))
+            if sum(len(original.outputs[0]) for _, original in calls) >= _CORNER_ROWS:
+                break
+        return calls
 
     def check_corners(self, route: LoadedRoute, proved: ProvedShapes, exam: Exam) -> str | None:
         """What is wrong at the least, usual or largest shape of a profile, or a suspect one."""
@@ -247,9 +243,9 @@ class Gate:
         corners = {proved.nearest(sizes, box.opt) for box in envelope.boxes for sizes in box}
         corners.update(route.route.padding.buckets if route.route.padding else ())
         corners.update(envelope.layout.points(dict.fromkeys(exam.suspects(), 1)))
-        for corner, calls in self.corners(proved, sorted(corners)):
+        for corner in sorted(corners):
             found = []
-            for inputs, original in calls:
+            for inputs, original in self._corner(proved, corner):
                 try:
                     candidate = rows_first(route(self.samples.on_device(inputs)), outputs.batched)
                 except Declined as declined:
@@ -266,4 +262,4 @@ class Gate:
 
 
 def _finite(outputs: Sequence[Tensor]) -> bool:
-    return bool(outputs) and all(tensor.isfinite().all() for tensor in outputs)
+    return all(tensor.isfinite().all() for tensor in outputs)
