@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -108,7 +107,7 @@ class FileMaker(Maker):
             order = order.but(profiles=tuple(profile.to_dict() for profile in profiles))
             try:
                 if recipe.reads_batches:
-                    run_trial(Trial(backend=self.backend.name, order=order, parent=os.getpid()))
+                    run_trial(Trial(backend=self.backend.name, order=order))
                 else:
                     self.backend.build(order)
                 break

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import heapq
 import logging
 import shutil
@@ -14,7 +13,7 @@ from typing import NamedTuple
 
 from servetune import backends
 from servetune.backends.interface import Backend, Recipe
-from servetune.errors import Conflict, StoreError, one_line
+from servetune.errors import Conflict, StoreError
 from servetune.settings import Settings
 from servetune.store.manifests import Route
 from servetune.store.records import CandidateReport
@@ -102,47 +101,29 @@ class Pipeline:
 
         return iter(heapq.merge(*map(of, self._makers), key=lambda pair: pair[1].cost))
 
-    def _try(self, maker: Maker, recipe: Recipe, spent: Collection[int] = ()) -> _Tried:
-        """The candidate, and then at the best fixed shapes if it is accurate and among the best."""
-        padding = None
-        with self._entered(maker, recipe, recipe.label, maker.padding, spent) as (tried, made):
-            if made and tried.report.verdict in ("pass", "undecided"):
-                speedup = tried.report.speedup or 0.0
-                self._best_plain = max(self._best_plain, speedup)
-                if speedup >= _PROMISING * self._best_plain:
-                    padding = maker.better_shapes(*made)
-        if padding:
-            label = f"{recipe.label}+{'pad' if padding.axes else 'exact'}"
-            with self._entered(maker, recipe, label, padding, spent):
-                pass
-        return tried
-
-    @contextlib.contextmanager
-    def _entered(
-        self,
-        maker: Maker,
-        recipe: Recipe,
-        label: str,
-        padding: Padding | None,
-        spent: Collection[int],
-    ) -> Iterator[tuple[_Tried, tuple[Route, Path] | None]]:
-        """Build and judge a candidate. Its files last until the end of the block."""
-        selection, exam, made = self._selection, Exam(judged=set(spent)), None
+    def _try(
+        self, maker: Maker, recipe: Recipe, spent: Collection[int] = (), at: Padding | None = None
+    ) -> _Tried:
+        """The candidate, then `at` the best fixed shapes if it is accurate and among the best."""
+        label = f"{recipe.label}+{'pad' if at.axes else 'exact'}" if at else recipe.label
+        selection, exam, better = self._selection, Exam(judged=set(spent)), None
         selection.stage(f"building {label}")
         try:
-            made = maker.make(recipe, label, padding)
-        except (Conflict, StoreError, OSError):
-            raise
-        except Exception as error:
-            log.exception("Candidate %s failed.", label)
-            outcome = selection.report(label, recipe.precision, "failed", one_line(error)), False
+            route, folder = maker.make(recipe, label, at or maker.padding)
+        except Exception as error:  # noqa: BLE001 - it ends only this candidate
+            report, fast = selection.failed(label, recipe.precision, error), False
         else:
-            outcome = selection.enter(*made, maker.proved, exam)
-        judged = exam.judged if outcome[0].verdict == "refuse" else spent
-        self._tried.append(tried := _Tried(maker, recipe, spent, judged, *outcome))
-        yield tried, made
-        if made:
-            shutil.rmtree(made[1])
+            report, fast = selection.enter(route, folder, maker.proved, exam)
+            if not at and report.verdict in ("pass", "undecided"):
+                self._best_plain = max(self._best_plain, speedup := report.speedup or 0.0)
+                if speedup >= _PROMISING * self._best_plain:
+                    better = maker.better_shapes(route, folder)
+            shutil.rmtree(folder)
+        judged = exam.judged if report.verdict == "refuse" else spent
+        self._tried.append(tried := _Tried(maker, recipe, spent, judged, report, fast))
+        if better:
+            self._try(maker, recipe, spent, better)
+        return tried
 
     def _missed(self) -> list[_Tried]:
         """The quantized candidates that were fast but wrong, the most promising first."""

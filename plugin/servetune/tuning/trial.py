@@ -14,6 +14,7 @@ import subprocess
 import sys
 
 import numpy as np
+from pydantic import Field
 
 from servetune import backends
 from servetune.backends.interface import Order
@@ -28,7 +29,7 @@ _ERROR = "error.txt"
 class Trial(Data):
     backend: str
     order: Order
-    parent: int
+    parent: int = Field(default_factory=os.getpid)
     route: Route | None = None
     """Without one, the engine is only built."""
     dtypes: tuple[str, ...] = ()

@@ -85,6 +85,13 @@ class Selection(ABC):
         self._tell(report)
         return report
 
+    def failed(self, label: str, precision: str, error: Exception) -> CandidateReport:
+        """A fault of the store is no candidate's, and is raised again."""
+        if isinstance(error, Conflict | StoreError | OSError):
+            raise error
+        log.error("Candidate %s failed.", label, exc_info=error)
+        return self.report(label, precision, "failed", one_line(error))
+
     def enter(
         self, route: Route, folder: Path, proved: ProvedShapes | None, exam: Exam
     ) -> tuple[CandidateReport, bool]:
@@ -100,11 +107,8 @@ class Selection(ABC):
         try:
             loaded = self._load(route, folder)
             return self._run(loaded, folder, proved, exam)
-        except (Conflict, StoreError, OSError):
-            raise
-        except Exception as error:
-            log.exception("Candidate %s failed.", label)
-            return self.report(label, precision, "failed", one_line(error)), False
+        except Exception as error:  # noqa: BLE001 - it ends only this candidate
+            return self.failed(label, precision, error), False
         finally:
             if loaded and loaded is not self.holder:
                 loaded.close()
@@ -214,8 +218,8 @@ class Selection(ABC):
         if self.holder:
             return "kept", "No candidate of the last build did better."
         tried = [report for report in self.reports if report.verdict != "skipped"]
-        order = {"pass": 0, "undecided": 1, "refuse": 2, "failed": 3, "skipped": 4}
-        best = min(tried or self.reports, key=lambda report: order[report.verdict], default=None)
+        order = "pass", "undecided", "refuse", "failed", "skipped"
+        best = min(tried or self.reports, key=lambda r: order.index(r.verdict), default=None)
         detail = f" ({best.label}: {best.reason})" if best else ""
         if best and best.verdict == "failed":
             return "failed", f"Every candidate failed{detail}."

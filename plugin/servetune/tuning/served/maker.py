@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -121,8 +120,7 @@ class ServedMaker(Maker):
             timings=timings,
         )
         dtypes = tuple(to_numpy(tensor).dtype.name for tensor in samples.calls[0].inputs)
-        trial = Trial(backend=route.backend, order=order, parent=os.getpid())
-        run_trial(trial.but(route=route, dtypes=dtypes))
+        run_trial(Trial(backend=route.backend, order=order, route=route, dtypes=dtypes))
         if timings.exists():
             blobs.upload(f"{store.prefix}/{_TIMINGS}", timings)
         if self._cut:
