@@ -24,11 +24,8 @@ from servetune.tuning.served.source import ModuleSource
 
 
 def tune(samples: Recording, journal: Journal, work: Path) -> Attempt:
-    job, settings, earlier = (
-        journal.job,
-        journal.job.settings,
-        journal.earlier[samples.signature.id],
-    )
+    job, settings = journal.job, journal.job.settings
+    earlier = journal.earlier[samples.signature.id]
     selection = Publishing(samples, journal)
 
     def scarce() -> int | None:

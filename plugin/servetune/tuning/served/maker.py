@@ -18,9 +18,9 @@ from servetune.traffic.fitting import fit_boxes
 from servetune.traffic.layout import Box, Sizes
 from servetune.traffic.padding import Padding
 from servetune.tuning.job.journal import Journal
-from servetune.tuning.judging.incumbent import load
 from servetune.tuning.original.recording import Recording
 from servetune.tuning.pipeline import Maker
+from servetune.tuning.served.publishing import load
 from servetune.tuning.served.source import ModuleSource
 from servetune.tuning.shapes.buckets import MOST_PLANS, Buckets
 from servetune.tuning.shapes.padding_proofs import find_padding, within_proof
