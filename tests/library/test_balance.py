@@ -9,9 +9,8 @@ from torch import nn
 
 from library import toys
 from servetune.backends.onnx.quantizing import convert, saturates
-from servetune.tuning.calibration.balance import balance
+from servetune.tuning.calibration.levelling import balance, smooth
 from servetune.tuning.calibration.scales import collect_ranges
-from servetune.tuning.calibration.smooth import smooth
 
 
 class Uneven(nn.Module):

@@ -20,10 +20,9 @@ from servetune.backends.onnx.joining import join_products
 from servetune.backends.onnx.quantizing import saturates
 from servetune.backends.onnx.simplify import simplify
 from servetune.errors import ServeTuneError
-from servetune.tuning.calibration.balance import balance
+from servetune.tuning.calibration.levelling import balance, smooth
 from servetune.tuning.calibration.sensitivity import rank_nodes
 from servetune.tuning.calibration.sets import CalibrationSet
-from servetune.tuning.calibration.smooth import smooth
 
 Ranges = dict[str, tuple[float, float]]
 

@@ -1,13 +1,13 @@
-"""Preparing convolutions for INT8, at no cost when they run.
+"""Preparing a graph for INT8, where one scale serves all channels of an activation.
 
-One scale serves all channels of an activation, so quiet channels are rounded away. A channel can
-be divided by any positive number where it is made, if it is multiplied again where it is read.
-And rounding the weights shifts each output's mean, which the bias can take back.
+Quiet channels are then rounded away. So each is divided by a number, and the weights that read it
+are multiplied by the same. Between convolutions that costs nothing when they run, and the bias
+takes back the shift that rounding the weights causes. A matrix product needs a `Mul` before it.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -17,13 +17,13 @@ import onnx_ir as ir
 from servetune.backends.onnx import graph
 from servetune.backends.onnx.editing import Editor, editing
 from servetune.backends.onnx.graph import Feed
-from servetune.backends.onnx.weights import array
+from servetune.backends.onnx.weights import array, is_plain_matrix, quantizable_nodes
 from servetune.tuning.calibration.scales import observe
 
 _SCALE_FREE = ("Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Relu")
-_STRENGTH = 0.35
+_CONVOLUTION_STRENGTH, _MATRIX_STRENGTH = 0.35, 0.5
 _FLOOR = 0.05  # of the median channel: one that was silent so far may not stay so
-_MOST_BATCHES = 64
+_MOST_COPIES = 2  # of a weight: each reader needs its own, and a loop may have hundreds
 
 
 class _Convolution:
@@ -78,11 +78,11 @@ def balance(source: Path, target: Path, feeds: Sequence[Feed], levels: int, thre
             for node in editor.graph
             if node.op_type == "Conv" and stored.issuperset(filter(None, node.inputs[1:]))
         ]
-        _measure(source, convolutions, feeds[:_MOST_BATCHES], threads)
+        _measure(source, convolutions, feeds, threads)
         for makers, readers in _families(editor, convolutions):
             peak = np.max([reader.input_peak for reader in readers], axis=0)
             use = np.sqrt(np.mean([reader.use_of_inputs() for reader in readers], axis=0))
-            factors = levelling_factors(peak, use, _STRENGTH)
+            factors = _factors(peak, use, _CONVOLUTION_STRENGTH)
             for maker in makers:
                 maker.divide_outputs(factors)
             for reader in readers:
@@ -93,7 +93,7 @@ def balance(source: Path, target: Path, feeds: Sequence[Feed], levels: int, thre
     graph.save_model(model, target)
 
 
-def levelling_factors(peak: np.ndarray, use: np.ndarray, strength: float) -> np.ndarray:
+def _factors(peak: np.ndarray, use: np.ndarray, strength: float) -> np.ndarray:
     """What to divide each channel by, given its size and that of the weights that read it.
 
     A `strength` of 1 levels the activations, and leaves all of the spread to the weights.
@@ -141,3 +141,52 @@ def _families(
         widths = {len(c.bias) for c in makers} | {len(c.input_mean) for c in readers}
         if readers and len(widths) == 1 and fixed.isdisjoint(values):
             yield makers, readers
+
+
+def smooth(source: Path, target: Path, feeds: Sequence[Feed], threads: int) -> None:
+    """Write a float graph that gives the same answers, with level inputs to its weights."""
+    with editing(model := graph.load_model(source)) as editor:
+        nodes = quantizable_nodes(editor, None, ())
+        readers, uses = defaultdict(list), Counter(node.inputs[1] for node in nodes)
+        for node in nodes:
+            if is_plain_matrix(node) and uses[node.inputs[1]] <= _MOST_COPIES:
+                readers[node.inputs[0].name].append(node)
+        for name, peak in _peaks(source, list(readers), feeds, threads).items():
+            _level(editor, readers[name], peak)
+    graph.save_model(model, target)
+
+
+def _level(editor: Editor, readers: list[ir.Node], peak: np.ndarray) -> None:
+    matrices = [_turned(array(node.inputs[1]), node) for node in readers]
+    sizes = np.abs(np.hstack(matrices))
+    use = np.sqrt(np.square(sizes / np.maximum(sizes.max(axis=0), 1e-20)).mean(axis=1))
+    factors = _factors(peak, use, _MATRIX_STRENGTH)
+    editor.before, value = readers[0], readers[0].inputs[0]
+    inverse = editor.constant(1 / factors, f"{value.name}_smoothing")
+    smoothed = editor.add("Mul", value, inverse, name=f"{value.name}_smoothed")
+    for node, matrix in zip(readers, matrices, strict=True):
+        # Under a new name, since other nodes may share the old tensor.
+        name = f"{node.outputs[0].name}_smoothed_weight"
+        node.replace_input_with(0, smoothed)
+        node.replace_input_with(1, editor.constant(_turned(matrix * factors[:, None], node), name))
+
+
+def _turned(weight: np.ndarray, node: ir.Node) -> np.ndarray:
+    """From the form that the node stores to one with a row for each input channel, and back."""
+    return weight.T if node.attributes.get_int("transB") else weight
+
+
+def _peaks(
+    source: Path, names: list[str], feeds: Sequence[Feed], threads: int
+) -> dict[str, np.ndarray]:
+    """The largest size in each channel of each tensor that holds data."""
+
+    def largest(editor: Editor, value: ir.Value) -> ir.Value:
+        sizes = editor.add("Abs", editor.add("Flatten", value, axis=-1))
+        return editor.add("ReduceMax", sizes, editor.constant([0]), keepdims=0)  # takes opset 18
+
+    peaks: dict[str, np.ndarray] = {}
+    for name, peak in observe(source, feeds, threads, lambda _: names, largest):
+        if 0 <= peak.max() < graph.MASK_LEVEL:
+            peaks[name] = np.maximum(peak, peaks.get(name, peak))
+    return peaks
