@@ -64,7 +64,9 @@ def test_no_shape_is_one_that_the_original_cannot_run(rig, tried, monkeypatch):
     """The fault: memory for 100 tokens, where no call has more than 80."""
     answer = ProvedShapes.answer
     monkeypatch.setattr(
-        ProvedShapes, "answer", lambda r, x: None if x[0].numel() > 100 else answer(r, x)
+        ProvedShapes,
+        "answer",
+        lambda r, x, needed=False: None if x[0].numel() > 100 else answer(r, x, needed),
     )
     monkeypatch.setattr(buckets, "_FIRST_PLANS", 1)
     worker = rig("Text")

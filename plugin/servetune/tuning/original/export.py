@@ -30,6 +30,9 @@ OPSET = 20
 UNBOUNDED = sys.maxsize
 NAME_A_SMALLER_PART = "Name a smaller part of it in servetune.modules."
 
+_Varying = dict[str, dict[int, str]]
+"""By input and by dimension, the axis."""
+
 
 class Exported(NamedTuple):
     bounds: dict[str, tuple[int, int]]
@@ -50,7 +53,7 @@ class _Flat(nn.Module):
     def __init__(self, original: Original) -> None:
         super().__init__()
         self.module, self._arguments = original.module, original.arguments
-        self.draws = original.draws
+        self.draws, self.training = original.draws, False
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         args, kwargs = structure.build(self._arguments, iter(inputs))
@@ -71,13 +74,18 @@ def export(original: Original, layout: Layout, example: Sequence[Tensor], path: 
     inputs = tuple(tensor.to(original.device, copy=True) for tensor in example)
     outputs = distinct_outputs(structure.output_names(original.result), list(layout.inputs))
     scripted = any(isinstance(m, torch.jit.ScriptModule) for m in original.module.modules())
+    varying = {
+        name: {index: dim for index, dim in enumerate(dims) if isinstance(dim, str)}
+        for name, dims in layout.inputs.items()
+    }
+    options = {"input_names": list(varying), "output_names": outputs, "opset_version": OPSET}
     exporter = _export_script if scripted and path.suffix == ".onnx" else _export_program
     try:
         # The fused attention kernels would add conditions of their own, on alignment.
         attention = sdpa_kernel(SDPBackend.MATH)
         with torch.no_grad(), attention, exact_patterns(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return exporter(_Flat(original), inputs, layout, outputs, path)
+            return exporter(_Flat(original), inputs, varying, options, path)
     except (Specialized, Untunable, OSError):
         raise
     except GuardOnDataDependentSymNode as error:
@@ -91,15 +99,8 @@ def export(original: Original, layout: Layout, example: Sequence[Tensor], path: 
         raise Untunable(what, NAME_A_SMALLER_PART, "export", place_of(cause)) from error
 
 
-def _varying(layout: Layout) -> dict[str, dict[int, str]]:
-    return {
-        name: {index: dim for index, dim in enumerate(dims) if isinstance(dim, str)}
-        for name, dims in layout.inputs.items()
-    }
-
-
 def _export_script(
-    flat: _Flat, inputs: tuple[Tensor, ...], layout: Layout, outputs: list[str], path: Path
+    flat: _Flat, inputs: tuple[Tensor, ...], varying: _Varying, options: dict[str, Any], path: Path
 ) -> Exported:
     """TorchScript keeps its branches in the graph, and only the legacy exporter takes it."""
     if not isinstance(flat.module, torch.jit.ScriptModule):
@@ -110,25 +111,14 @@ def _export_script(
         )
     if flat.draws:
         raise Untunable(*RANDOM)
-    flat.training = False
-    torch.onnx.export(
-        torch.jit.trace(flat, inputs, check_trace=False),
-        inputs,
-        str(path),
-        dynamo=False,
-        input_names=list(layout.inputs),
-        output_names=outputs,
-        dynamic_axes=_varying(layout),
-        opset_version=OPSET,
-    )
-    return Exported(dict.fromkeys(layout.axes, (1, UNBOUNDED)), ())
+    traced = torch.jit.trace(flat, inputs, check_trace=False)
+    torch.onnx.export(traced, inputs, str(path), dynamo=False, dynamic_axes=varying, **options)
+    return Exported({a: (1, UNBOUNDED) for axes in varying.values() for a in axes.values()}, ())
 
 
 def _export_program(
-    flat: _Flat, inputs: tuple[Tensor, ...], layout: Layout, outputs: list[str], path: Path
+    flat: _Flat, inputs: tuple[Tensor, ...], varying: _Varying, options: dict[str, Any], path: Path
 ) -> Exported:
-    flat.training = False
-    varying = _varying(layout)
     dynamic = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in varying.values())
     # To size a pooling layer's output, torch 2.11 asks for a remainder that changes nothing, and
     # so would tie the export to even, or to odd, sizes.
@@ -140,14 +130,7 @@ def _export_program(
     if path.suffix == ".pt2":
         torch.export.save(program, path)
         return exported
-    converted = torch.onnx.export(
-        program,
-        inputs,
-        input_names=list(layout.inputs),
-        output_names=outputs,
-        opset_version=OPSET,
-        verbose=False,
-    )
+    converted = torch.onnx.export(program, inputs, verbose=False, **options)
     assert converted is not None
     NameFixPass()(converted.model)  # an output may be named like a node's result: `embedding`
     converted.save(path, external_data=True)

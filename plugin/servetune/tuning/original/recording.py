@@ -176,13 +176,10 @@ class Recording(Samples):
 
     def value_ranges(self) -> list[tuple[float, float]]:
         """The lowest and highest value seen in each input."""
-        ranges = []
-        for tensors in zip(*(call.inputs for call in self.calls), strict=True):
-            extremes = torch.tensor(
-                [[t.min().item(), t.max().item()] for t in tensors], dtype=torch.float64
-            )
-            ranges.append((float(extremes.min()), float(extremes.max())))
-        return ranges
+        return [
+            (min(t.min().item() for t in tensors), max(t.max().item() for t in tensors))
+            for tensors in zip(*(call.inputs for call in self.calls), strict=True)
+        ]
 
     def share_outside(self, limits: Sequence[tuple[float, float]]) -> float:
         """Of the calls, those with a value that these guards would turn away."""

@@ -34,7 +34,6 @@ PROGRAM_FILE = "model.pt2"
 _FLOAT_TOLERANCE = 0.05  # standard deviations; TF32 and autocast in the original stay well below
 _BISECTIONS = 10
 _NUDGES = 256
-_SHORT = "memory ran out in a trial of the usual shapes."
 
 log = logging.getLogger("servetune")
 
@@ -55,16 +54,10 @@ class ProvedShapes:
         self._samples, self._threads = samples, threads
         self._runner: Runner | None = None
         self._guards: tuple[tuple[float, float], ...] = ()
-        self._out_of_memory = False
-        mix = samples.mix()
-        mask = samples.outputs.mask
-        asked = find_layout(
-            samples.signature.names,
-            mix,
-            batch=samples.outputs.batched,
-            also=[] if mask is None else [(mask, 1)],
-        )
-        self._mix = mix
+        self._mix, mask = samples.mix(), samples.outputs.mask
+        also = [] if mask is None else [(mask, 1)]
+        names, batched = samples.signature.names, samples.outputs.batched
+        asked = find_layout(names, self._mix, batch=batched, also=also)
         same = earlier and earlier.exact and earlier.asked == asked
         if store and earlier and same and self._reuse(earlier, store):
             artifact = earlier.artifact
@@ -76,7 +69,7 @@ class ProvedShapes:
         self.export = Export(
             artifact=artifact,
             asked=asked,
-            envelope=self._envelope().but(limits=self._guards),
+            envelope=self._envelope(self._wide).but(limits=self._guards),
             bounds=self._exported.bounds,
             outputs=self._output_dims(),
             exact=True,
@@ -101,8 +94,10 @@ class ProvedShapes:
             return False
         bounds = [self._exported.bounds[axis] for axis in self.layout.axes]
         box = Box(tuple(b[0] for b in bounds), sizes, tuple(b[1] for b in bounds))
-        conditions = self._exported.conditions
-        return Envelope(layout=self.layout, boxes=(box,), conditions=conditions).admits(shapes)
+        return self._envelope(box).admits(shapes)
+
+    def _envelope(self, box: Box) -> Envelope:
+        return Envelope(layout=self.layout, boxes=(box,), conditions=self._exported.conditions)
 
     def _export(self, layout: Layout, file: Path) -> None:
         """Axes that the module will not let vary are fixed at their usual size, one try each."""
@@ -116,7 +111,7 @@ class ProvedShapes:
             ones = {axis for axis, size in zip(layout.axes, usual, strict=True) if size == 1}
             example = self.example(tuple(max(2, size) for size in usual))
             try:
-                if self._needed_answer(example) is None:
+                if self.answer(example, needed=True) is None:
                     raise Specialized(ones)
                 self._exported = export(self._samples.original, layout, example, file)
                 if self._is_graph:
@@ -156,29 +151,24 @@ class ProvedShapes:
         return self._works(self._typical, needed=True)
 
     def example(self, sizes: Sizes, turn: int = 0) -> list[Tensor]:
-        sources = [
-            call.inputs for call in self._samples.calls[turn * 8 :][:8] or self._samples.calls
-        ]
+        calls = self._samples.calls
+        sources = [call.inputs for call in calls[turn * 8 :][:8] or calls]
         return resized(sources, self.layout, sizes, self._samples.outputs.mask, self._guards)
 
-    def answer(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
-        """The outputs of the original, or None if it rejects the call or has no room for it."""
+    def answer(self, inputs: Sequence[Tensor], needed: bool = False) -> list[Tensor] | None:
+        """The outputs of the original, or None if it rejects the call or has no room for it.
+
+        Without a `needed` answer the module counts as untunable, so a lack of memory is raised.
+        """
         try:
             return self._samples.original(inputs)
         except Exception as error:  # noqa: BLE001 - a module may reject a shape in any way
-            self._out_of_memory = is_out_of_memory(error)
+            _raise_if_short(error, needed)
             return None
-
-    def _needed_answer(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
-        """One without which the module would count as untunable. A lack of memory passes."""
-        outputs = self.answer(inputs)
-        if outputs is None and self._out_of_memory:
-            raise TooLittleMemory(_SHORT)
-        return outputs
 
     def _works(self, sizes: Sizes, needed: bool = False) -> bool:
         inputs, outputs = self.example(sizes), self._samples.outputs
-        expected = self._needed_answer(inputs) if needed else self.answer(inputs)
+        expected = self.answer(inputs, needed)
         if expected is None or self._runner is None:
             return expected is not None
         try:
@@ -202,18 +192,13 @@ class ProvedShapes:
 
     def _furthest(self, index: int, wanted: int) -> int:
         """The size of one axis that is nearest to `wanted` and works."""
-        typical = self._typical
-        least = (
-            min(sizes[self.layout.axes.index(BATCH)] for sizes in self._points)
-            if BATCH in self.layout.axes
-            else 0
-        )
+        typical, start = self._typical, list(self._typical)
+        if BATCH in self.layout.axes:
+            batch = self.layout.axes.index(BATCH)
+            start[batch] = min(sizes[batch] for sizes in self._points)
 
         def at(size: int) -> Sizes:
-            sizes = [
-                least if a == BATCH else s for a, s in zip(self.layout.axes, typical, strict=True)
-            ]
-            return (*sizes[:index], size, *sizes[index + 1 :])
+            return (*start[:index], size, *start[index + 1 :])
 
         def allowed(size: int) -> bool:
             return self._allowed(self.layout.shapes(at(size)))
@@ -229,11 +214,6 @@ class ProvedShapes:
                 good = size
             size = (good + bad) // 2 if bad > good else (good + bad + 1) // 2
         return good
-
-    def _envelope(self) -> Envelope:
-        return Envelope(
-            layout=self.layout, boxes=(self._wide,), conditions=self._exported.conditions
-        )
 
     def _limits(self) -> tuple[tuple[float, float], ...]:
         """Indices may be anywhere in their table, and floats a little outside what was seen."""
@@ -255,7 +235,7 @@ class ProvedShapes:
         axes = self.layout.axes
         trials = []
         for sizes in (self._typical, *(self._changed(index) for index in range(len(axes)))):
-            if outputs := self._needed_answer(self.example(sizes)):
+            if outputs := self.answer(self.example(sizes), needed=True):
                 trials.append((sizes, [tensor.shape for tensor in outputs]))
         histories = {tuple(sizes[i] for sizes, _ in trials): axis for i, axis in enumerate(axes)}
 
@@ -287,7 +267,7 @@ class ProvedShapes:
 
 def _raise_if_short(error: Exception, needed: bool) -> None:
     if needed and is_out_of_memory(error):
-        raise TooLittleMemory(_SHORT) from error
+        raise TooLittleMemory("memory ran out in a trial of the usual shapes.") from error
 
 
 def _nudged(size: int, goal: int, allowed: Callable[[int], bool]) -> int:
