@@ -30,6 +30,14 @@ _MOST_CALLS = 512  # what `servetune build` reads by default
 _MOST_ROWS = 4096
 _MOST_JOINED = 64
 _PROFILES = 4
+# For `--data-loader-script`. It reads the calibration folder beside it.
+_FOR_POLYGRAPHY = (
+    "from pathlib import Path\n\nimport numpy as np\n\n\n"
+    "def load_data():\n"
+    '    for path in sorted((Path(__file__).parent / "calibration").glob("*.npz")):\n'
+    "        with np.load(path) as batch:\n"
+    "            yield dict(batch)\n"
+)
 
 
 def write_samples(
@@ -77,7 +85,7 @@ def write_samples(
         for index, feed in enumerate(feeds):
             _save(folder / "calibration" / f"{index:04}.npz", feed)
         _write_for_modelopt(folder, export, inputs)
-        _write_for_polygraphy(folder)
+        (folder / "data_loader.py").write_text(_FOR_POLYGRAPHY)
         os.replace(folder, output)
     return f"Wrote the graph, {len(profiles)} profiles and {len(feeds)} calls to {output}."
 
@@ -102,14 +110,3 @@ def _write_for_modelopt(folder: Path, export: Export, inputs: Sequence[Sequence[
     named = zip(layout.inputs, shapes, strict=True)
     text = ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in named if shape)
     (folder / "modelopt-shapes.txt").write_text(text + "\n")
-
-
-def _write_for_polygraphy(folder: Path) -> None:
-    """A script for `--data-loader-script`, which reads the calibration folder beside it."""
-    (folder / "data_loader.py").write_text(
-        "from pathlib import Path\n\nimport numpy as np\n\n\n"
-        "def load_data():\n"
-        '    for path in sorted((Path(__file__).parent / "calibration").glob("*.npz")):\n'
-        "        with np.load(path) as batch:\n"
-        "            yield dict(batch)\n"
-    )

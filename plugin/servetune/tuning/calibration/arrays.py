@@ -68,8 +68,8 @@ def cut(
 
     def step_at(index: int) -> Feed:
         feed = {n: a[index * rows[n] : (index + 1) * rows[n]] for n, a in arrays.items()}
-        scalars = {n: a.reshape(()) for n, a in feed.items() if _is_scalar(inputs.specs[n], a)}
-        return inputs.conform(subject, feed | scalars)
+        scalars = [n for n, a in feed.items() if inputs.specs[n].shape == () and a.size == 1]
+        return inputs.conform(subject, feed | {n: feed[n].reshape(()) for n in scalars})
 
     step_at(0)
     return int(np.ceil(count)), step_at
@@ -106,7 +106,3 @@ def _named(inputs: Inputs, shapes: Shapes) -> dict[str, Shape]:
 
 def _default_shape(spec: TensorSpec) -> Shape:
     return tuple(size or 1 for size in spec.shape or ())
-
-
-def _is_scalar(spec: TensorSpec, array: np.ndarray) -> bool:
-    return spec.shape == () and array.size == 1

@@ -52,14 +52,6 @@ def batch_files(folder: Path, limits: CalibrationLimits) -> list[Path]:
     return sorted(files, key=lambda file: (_natural(file.name), file.name))
 
 
-def check_file(file: Path, inputs: Inputs, limits: CalibrationLimits) -> dict[str, Shape]:
-    """The shapes in one batch's file, once its headers have passed every check."""
-    headers = check_sizes(file, inputs, limits)
-    for name, (dtype, shape) in headers.items():
-        inputs.check(str(file), name, dtype, shape)
-    return {name: headers[name][1] for name in inputs.specs}
-
-
 def check_sizes(file: Path, inputs: Inputs, limits: CalibrationLimits) -> dict[str, Header]:
     """The file's headers, if they name the model's inputs and are within the limits."""
     headers = _each_array(file, inputs, _header)

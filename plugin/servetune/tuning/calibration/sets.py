@@ -15,15 +15,9 @@ import numpy as np
 from servetune.backends.onnx.graph import Feed
 from servetune.errors import ServeTuneError
 from servetune.traffic.profile import Shape
-from servetune.tuning.calibration import arrays, calls, folder
+from servetune.tuning.calibration import arrays, calls, conform, folder
 from servetune.tuning.calibration.arrays import Shapes
-from servetune.tuning.calibration.conform import (
-    CalibrationLimits,
-    Cast,
-    Inputs,
-    ModelPath,
-    check_rows,
-)
+from servetune.tuning.calibration.conform import CalibrationLimits, Cast, Inputs, ModelPath
 from servetune.tuning.calibration.screening import IN_FILES, Screen
 
 
@@ -52,7 +46,7 @@ class CalibrationSet:
             if feed:
                 kept.append({name: calls.to_array(value) for name, value in feed.items()})
                 for name, array in kept[-1].items():
-                    check_rows(f"Sample {index}", name, array.shape)
+                    conform.check_rows(f"Sample {index}", name, array.shape)
         return cls(len(kept), lambda index: dict(kept[index]))
 
     @classmethod
@@ -124,7 +118,8 @@ class CalibrationSet:
         files = folder.batch_files(Path(path), limits)
         inputs = Inputs(model, cast, limits.graph_bytes)
         for file in files:
-            folder.check_file(file, inputs, limits)
+            for name, header in folder.check_sizes(file, inputs, limits).items():
+                inputs.check(str(file), name, *header)
 
         def read(index: int) -> Feed:
             return inputs.conform(str(files[index]), folder.read_file(files[index], inputs, limits))
