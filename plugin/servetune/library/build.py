@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import shutil
-import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal
 
 import torch
@@ -16,13 +16,13 @@ import torch
 from servetune import backends
 from servetune.accuracy.evidence import Metric
 from servetune.backends.files import replacing
-from servetune.backends.interface import Order
+from servetune.backends.interface import Backend, Order, Recipe
 from servetune.backends.onnx import graph
 from servetune.backends.options import BuildOptions
 from servetune.errors import ServeTuneError, one_line
 from servetune.library import checks
 from servetune.library.checks import StrPath
-from servetune.library.given import Batches, FloatModel, Unguarded
+from servetune.library.given import Batches, FloatModel
 from servetune.library.making import Choosing, FileMaker, FileSource
 from servetune.library.profiles import profiles_to_try
 from servetune.machine import usable_cores
@@ -38,6 +38,7 @@ from servetune.tuning.pipeline import Pipeline
 Outcome = Literal["pass", "undecided", "not run"]
 
 _Verdict = tuple[Outcome, str, dict[str, float]]
+_Progress = Callable[[str], object]
 
 _DEFAULT_GATE = GateSettings()
 _MIN_NEIGHBOURS = 0.9  # for a plain precision: a refusal ends a script, with no other candidate
@@ -104,70 +105,43 @@ def build_engine(
     checks.check_request(chosen, recipe, options, gate, calibration, calibration_cache, save_cache)
 
     progress("Checking the model and the data")
-    loaded = graph.check_model(path, max_bytes=(limits or CalibrationLimits()).graph_bytes)
-    inputs, files = graph.inputs(loaded), graph.model_files(path, loaded)
-    del loaded
     written = [target, save_onnx, save_cache, options.timing_cache]
-    checks.check_paths([*files, calibration_cache], written)
-    notes: list[str] = []
-    calibration = _usable(calibration, path, "calibration", notes)
-    validation = _usable(validation, path, "validation", notes)
+    checks.check_files(path, limits or CalibrationLimits(), calibration_cache, written)
+    inputs, notes = Inputs(path), list[str]()
+    calibration = _usable(calibration, inputs, "calibration", notes)
+    validation = _usable(validation, inputs, "validation", notes)
     sets = [batches for batches in (calibration, validation) if batches]
-    attempts = profiles_to_try(chosen, profiles, sets, inputs, notes)
+    attempts = profiles_to_try(chosen, profiles, sets, list(inputs.specs.values()), notes)
     no_gate = _why_no_gate(device, gate, validation or calibration)
     if recipe is None and (no_gate or keep_float):
         cause = f"it cannot gate them: {no_gate}" if no_gate else "nodes are named in keep_float"
         raise ServeTuneError(f"The candidate is auto, which tries all, but {cause}. Name one.")
-    learns = not recipe or recipe.calibrated or recipe.levelled or recipe.reads_batches
-    if calibration_cache or not (learns or (candidate and recipe and recipe.precision == "fp16")):
+    named = candidate is not None
+    if calibration_cache or not _learns(recipe, named):
         calibration = None
+    tidied = named and not (keep_float or calibration_cache or save_cache)
 
     # Beside the output, since a temporary folder in memory may not hold a large model.
-    with (
-        _drafts() as draft,
-        tempfile.TemporaryDirectory(dir=(engine := draft(target)).parent) as work,
-    ):
-        source = FileSource(path, device, Path(work), threads)
-        source.method, source.calibration = (method, percentile), calibration
-        source.newer_opset = candidate is not None
-        source.tidied = source.newer_opset and not (keep_float or calibration_cache or save_cache)
-        maker = FileMaker(chosen, source, target.name, attempts, options)
-        judge = None
+    with _drafts() as draft, TemporaryDirectory(dir=(engine := draft(target)).parent) as work:
+        source = FileSource(
+            device, Path(work), threads, path, calibration, method, percentile, named, tidied
+        )
+        maker, judge = FileMaker(chosen, source, target.name, attempts, options), None
         if gate and not no_gate:
-            if candidate is None and "min_neighbours" not in gate.model_fields_set:
+            if not named and "min_neighbours" not in gate.model_fields_set:
                 gate = gate.model_copy(update={"min_neighbours": _MIN_NEIGHBOURS})
-            batches = maker.samples = Batches(FloatModel(path, device, threads), sets[-1], gate)
-            judge = Gate(batches, gate, metric)
-            if calibration and validation:
-                batches.set_apart(calibration)
-            elif calibration:
-                source.calibration = batches.divide(any((s.shape or (0,))[0] for s in inputs))
-        if calibration_cache:
-            source.known[None] = cache.ranges_from_scales(
-                cache.read_calibration_cache(calibration_cache)
-            )
-        elif source.calibration:
-            rows = sum(map(_rows, source.calibration))
-            progress(f"Calibrating on {rows} rows with method {method}")
-
+            maker.samples = _hold_out(source, sets[-1], gate, inputs.fixed_batch)
+            judge = Gate(maker.samples, gate, metric)
+        _prepare_scales(source, calibration_cache, progress)
         if recipe:
+            recipe = recipe._replace(keep_float=tuple(keep_float))
             progress(f"Converting to {recipe.label}, and building with {chosen.name}")
-            order = maker.build(recipe._replace(keep_float=tuple(keep_float)))
-            verdict: _Verdict = "not run", no_gate or "", {}
-            if judge:
-                progress("Comparing with the float model")
-                verdict = _gated(judge, batches, maker, order)
+            order = maker.build(recipe)
+            verdict = _gated(judge, maker, order, progress) if judge else ("not run", no_gate, {})
         else:
             assert judge is not None
-            order, verdict = _best(source, maker, Choosing(judge, maker, threads, progress))
-
-        for file in order.engine.parent.iterdir():
-            shutil.copyfile(file, engine.with_name(file.name))
-        if save_onnx:
-            is_graph = chosen.engine_file.endswith(".onnx")
-            graph.copy_model(engine if is_graph else order.converted, draft(save_onnx))
-        if save_cache and order.ranges is not None:
-            cache.write_calibration_cache(draft(save_cache), cache.scales_from_ranges(order.ranges))
+            order, verdict = _best(maker, Choosing(judge, maker, progress))
+        _write(chosen, order, engine, draft, save_onnx, save_cache)
     built = tuple(map(Profile.from_dict, order.profiles))
     if attempts and list(built) != attempts[0]:
         notes.append("The model did not build with headroom: profiles end at the shapes seen.")
@@ -184,11 +158,36 @@ def build_engine(
     )
 
 
-def _gated(gate: Gate, batches: Batches, maker: FileMaker, order: Order) -> _Verdict:
+def _learns(recipe: Recipe | None, named: bool) -> bool:
+    """Whether it takes anything from calibration data. The plain precision FP16 does not."""
+    if recipe is None or recipe.calibrated or recipe.levelled or recipe.reads_batches:
+        return True
+    return named and recipe.precision == "fp16"
+
+
+def _hold_out(source: FileSource, data: CalibrationSet, gate: GateSettings, fixed: bool) -> Batches:
+    """The gate's rows. Where the same set is to calibrate, the source keeps only its share."""
+    batches = Batches(FloatModel(source.model, source.device, source.threads), data, gate)
+    if source.calibration is data:
+        source.calibration = batches.divide(fixed)
+    elif source.calibration:
+        batches.set_apart(source.calibration)
+    return batches
+
+
+def _prepare_scales(source: FileSource, file: StrPath | None, progress: _Progress) -> None:
+    if file:
+        source.known[None] = cache.ranges_from_scales(cache.read_calibration_cache(file))
+    elif source.calibration:
+        rows = sum(next((len(a) for a in f.values() if a.ndim), 1) for f in source.calibration)
+        progress(f"Calibrating on {rows} rows with method {source.method}")
+
+
+def _gated(gate: Gate, maker: FileMaker, order: Order, progress: _Progress) -> _Verdict:
     """If calibration saw every row, those rows can refuse the engine but cannot pass it."""
-    device = batches.original.device
+    progress("Comparing with the float model")
     try:
-        engine = Unguarded(maker.route(order.recipe), order.engine, device, order.threads)
+        engine = maker.load(maker.route(order.recipe), order.engine.parent)
     except ServeTuneError as error:  # An engine for another GPU, say.
         return "not run", one_line(error).rstrip("."), {}
     except Exception as error:  # ONNX Runtime's errors share no base class.
@@ -198,7 +197,7 @@ def _gated(gate: Gate, batches: Batches, maker: FileMaker, order: Order) -> _Ver
     with contextlib.closing(engine):
         outcome, reason, figures = gate.examine_all(engine, exam := Exam())
         if not exam.evidence.rows and outcome != "refuse":
-            batches.calibrated.clear()
+            maker.samples.calibrated.clear()
             outcome, reason, figures = gate.examine_all(engine, exam)
             if outcome != "refuse":
                 rows, outcome = exam.evidence.rows, "undecided"
@@ -213,8 +212,8 @@ def _gated(gate: Gate, batches: Batches, maker: FileMaker, order: Order) -> _Ver
     return outcome, reason, figures
 
 
-def _best(source: FileSource, maker: FileMaker, selection: Choosing) -> tuple[Order, _Verdict]:
-    Pipeline(source, [maker], selection, Settings()).run()
+def _best(maker: FileMaker, selection: Choosing) -> tuple[Order, _Verdict]:
+    Pipeline(maker.source, [maker], selection, Settings()).run()
     selection.close()
     if selection.published is None:
         raise ServeTuneError(
@@ -225,29 +224,41 @@ def _best(source: FileSource, maker: FileMaker, selection: Choosing) -> tuple[Or
     return maker.orders[report.label], ("pass", reason, report.figures)
 
 
-def _rows(feed: graph.Feed) -> int:
-    return next((len(array) for array in feed.values() if array.ndim), 1)
+def _write(
+    backend: Backend,
+    order: Order,
+    engine: Path,
+    draft: Callable[[StrPath], Path],
+    save_onnx: StrPath | None,
+    save_cache: StrPath | None,
+) -> None:
+    for file in order.engine.parent.iterdir():
+        shutil.copyfile(file, engine.with_name(file.name))
+    if save_onnx:
+        is_graph = backend.engine_file.endswith(".onnx")
+        graph.copy_model(engine if is_graph else order.converted, draft(save_onnx))
+    if save_cache and order.ranges is not None:
+        cache.write_calibration_cache(draft(save_cache), cache.scales_from_ranges(order.ranges))
 
 
 def _why_no_gate(
     device: torch.device, gate: GateSettings | None, batches: CalibrationSet | None
-) -> str | None:
+) -> str:
     if gate is None:
         return "it was turned off"
     if device.type == "cuda" and not torch.cuda.is_available():
         return "there is no GPU here that torch can run the engine on"
     if batches is None:
         return "there is no calibration or validation data to run it on"
-    return "random data says nothing about accuracy" if batches.random else None
+    return "random data says nothing about accuracy" if batches.random else ""
 
 
 def _usable(
-    batches: CalibrationSet | None, model: Path, role: str, notes: list[str]
+    batches: CalibrationSet | None, inputs: Inputs, role: str, notes: list[str]
 ) -> CalibrationSet | None:
     """The batches, checked against the model, without those that would ruin a scale."""
     if batches is None:
         return None
-    inputs = Inputs(model)
 
     def read(index: int) -> graph.Feed:
         return inputs.conform(f"Batch {index} of the {role} set", batches[index])

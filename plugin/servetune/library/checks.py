@@ -10,9 +10,11 @@ import torch
 
 from servetune import backends
 from servetune.backends.interface import Backend, Recipe
+from servetune.backends.onnx import graph
 from servetune.backends.options import BuildOptions
 from servetune.errors import ServeTuneError, did_you_mean
 from servetune.settings import GateSettings
+from servetune.tuning.calibration.conform import CalibrationLimits
 from servetune.tuning.calibration.sets import CalibrationSet
 
 StrPath = str | os.PathLike[str]
@@ -76,9 +78,12 @@ def check_request(
         )
 
 
-def check_paths(read: Sequence[StrPath | None], written: Sequence[StrPath | None]) -> None:
-    """Raise if an output is a folder, or would replace an input or another output."""
-    taken = {Path(path).resolve() for path in read if path}
+def check_files(
+    model: Path, limits: CalibrationLimits, cache: StrPath | None, written: Sequence[StrPath | None]
+) -> None:
+    """Raise if the model is broken, or an output is a folder or would replace another file."""
+    files = graph.model_files(model, graph.check_model(model, max_bytes=limits.graph_bytes))
+    taken = {Path(path).resolve() for path in (*files, cache) if path}
     for path in (Path(path) for path in written if path):
         if path.is_dir():
             raise ServeTuneError(f"{path} is a folder but should be a file to write. Name one.")

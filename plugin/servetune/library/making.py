@@ -6,15 +6,14 @@ import functools
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-
-import torch
 
 from servetune.backends.interface import Backend, Order, Recipe
 from servetune.backends.onnx import graph
 from servetune.backends.options import BuildOptions
 from servetune.errors import ServeTuneError
-from servetune.library.given import Unguarded
+from servetune.library.given import Batches, Unguarded
 from servetune.settings import Settings
 from servetune.store.manifests import Artifact, Route
 from servetune.store.records import CandidateReport
@@ -26,7 +25,6 @@ from servetune.tuning.calibration.scales import collect_ranges
 from servetune.tuning.calibration.sets import CalibrationSet
 from servetune.tuning.judging.gate import Gate
 from servetune.tuning.judging.selection import Selection
-from servetune.tuning.original.samples import Samples
 from servetune.tuning.pipeline import Maker
 from servetune.tuning.source import ModelSource, Ranges
 from servetune.tuning.trial import Trial, run_trial
@@ -34,31 +32,30 @@ from servetune.tuning.trial import Trial, run_trial
 _OPSET = 18  # what levelling and scales by the row need
 
 
+@dataclass(eq=False)
 class FileSource(ModelSource):
-    calibration: CalibrationSet | None = None
-    method: tuple[str, float] = "max", 100
-    newer_opset = False
-    tidied = False
+    model: Path
+    calibration: CalibrationSet | None
+    method: str
+    percentile: float
+    newer_opset: bool
+    tidied: bool
     """Else the graph keeps the names of its nodes and tensors, which a user may give."""
-
-    def __init__(self, model: Path, device: torch.device, work: Path, threads: int) -> None:
-        super().__init__(device, work, threads)
-        self._model, self.name = model, model.name
-        self.known: dict[str | None, Ranges] = {}
-        """By the way of levelling."""
+    known: dict[str | None, Ranges] = field(default_factory=dict, init=False)
+    """By the way of levelling."""
 
     @property
     def graph(self) -> Path:
-        return self._model
+        return self.model
 
     @functools.cached_property
     def tidy_graph(self) -> Path:
         if self.newer_opset:
-            model, self._model = graph.load_model(self._model), self.work / "float" / self.name
-            graph.raise_opset(model, _OPSET)
-            self._model.parent.mkdir()
-            graph.save_model(model, self._model)
-        return super().tidy_graph if self.tidied else self._model
+            loaded, self.model = graph.load_model(self.model), self.work / "float" / self.model.name
+            graph.raise_opset(loaded, _OPSET)
+            self.model.parent.mkdir()
+            graph.save_model(loaded, self.model)
+        return super().tidy_graph if self.tidied else self.model
 
     @property
     def feeds(self) -> CalibrationSet:
@@ -68,42 +65,34 @@ class FileSource(ModelSource):
 
     def ranges(self, recipe: Recipe) -> Ranges:
         if recipe.levelled not in self.known:
-            method, percentile = self.method
+            model, feeds = self.float_graph(recipe), self.feeds
             self.known[recipe.levelled] = collect_ranges(
-                self.float_graph(recipe),
-                self.feeds,
-                method,
-                percentile=percentile,
-                threads=self.threads,
+                model, feeds, self.method, percentile=self.percentile, threads=self.threads
             )
         return self.known[recipe.levelled]
 
 
+@dataclass(eq=False)
 class FileMaker(Maker):
-    samples: Samples
+    backend: Backend
+    source: FileSource
+    name: str
+    profiles: Sequence[Sequence[Profile]]
+    """They are tried in turn, since headroom may pass the sizes that a model takes."""
+    options: BuildOptions
+    samples: Batches = field(init=False, repr=False)
     """Set if there is a gate."""
-
-    def __init__(
-        self,
-        backend: Backend,
-        source: FileSource,
-        name: str,
-        profiles: Sequence[Sequence[Profile]],
-        options: BuildOptions,
-    ) -> None:
-        """`profiles` are tried in turn, since headroom may pass the sizes that a model takes."""
-        self.backend, self._source, self.name, self._options = backend, source, name, options
-        self._profiles = list(dict.fromkeys(map(tuple, profiles))) or [()]
-        self.orders: dict[str, Order] = {}
-        """What was built, by label."""
+    orders: dict[str, Order] = field(default_factory=dict)
+    """What was built, by label."""
 
     def build(self, recipe: Recipe) -> Order:
-        folder, half_way = (Path(tempfile.mkdtemp(dir=self._source.work)) for _ in range(2))
+        folder, half_way = (Path(tempfile.mkdtemp(dir=self.source.work)) for _ in range(2))
         one_scale = recipe.shares_scales and not recipe.levelled
-        order = self._source.order(
-            self.backend, recipe, folder / self.name, options=self._options, one_scale=one_scale
-        ).but(converted=half_way / self._source.name)
-        for profiles in self._profiles:
+        order = self.source.order(
+            self.backend, recipe, folder / self.name, options=self.options, one_scale=one_scale
+        ).but(converted=half_way / self.source.model.name)
+        attempts = list(dict.fromkeys(map(tuple, self.profiles))) or [()]
+        for profiles in attempts:
             order = order.but(profiles=tuple(profile.to_dict() for profile in profiles))
             try:
                 if recipe.reads_batches:
@@ -112,13 +101,16 @@ class FileMaker(Maker):
                     self.backend.build(order)
                 break
             except ServeTuneError:
-                if profiles is self._profiles[-1]:
+                if profiles is attempts[-1]:
                     raise
         self.orders[recipe.label] = order
         return order
 
     def make(self, recipe: Recipe, label: str, padding: Padding | None) -> tuple[Route, Path]:
         return self.route(recipe), self.build(recipe).engine.parent
+
+    def load(self, route: Route, folder: Path) -> Unguarded:
+        return Unguarded(route, folder / self.name, self.source.device, self.source.threads)
 
     def route(self, recipe: Recipe) -> Route:
         return Route(
@@ -135,15 +127,12 @@ class FileMaker(Maker):
 class Choosing(Selection):
     """The selection, with its winners left in the work folder."""
 
-    def __init__(
-        self, gate: Gate, maker: FileMaker, threads: int, stage: Callable[[str], object]
-    ) -> None:
-        super().__init__(gate, Settings(close_calls=0), threads, stage)
+    def __init__(self, gate: Gate, maker: FileMaker, stage: Callable[[str], object]) -> None:
+        super().__init__(gate, Settings(close_calls=0), maker.source.threads, stage)
         self._maker = maker
 
     def _load(self, route: Route, folder: Path) -> Unguarded:
-        device = self.samples.original.device
-        return Unguarded(route, folder / self._maker.name, device, self._threads)
+        return self._maker.load(route, folder)
 
     def _keep(self, route: Route, folder: Path) -> None:
         kept = shutil.copytree(folder, folder.with_suffix(".kept"))

@@ -7,6 +7,7 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,14 @@ _MOST_BATCHES = 64  # for levelling and ranking
 _ONLY_ONNX = "This backend builds from a module, and not from ONNX. Choose another."
 
 
+@dataclass(eq=False)
 class ModelSource(ABC):
     """A backend's `Source`. Nothing is made until it is asked for, and nothing twice."""
 
-    def __init__(self, device: torch.device, work: Path, threads: int) -> None:
-        self.device, self.work, self.threads = device, work, threads
-        self._ranked: dict[str | None, list[str]] = {}
+    device: torch.device
+    work: Path
+    threads: int
+    _ranked: dict[str | None, list[str]] = field(default_factory=dict, init=False)
 
     @property
     def module(self) -> torch.nn.Module:

@@ -55,9 +55,8 @@ def cut(
 
     steps = {name: len(array) / rows[name] for name, array in arrays.items()}
     # A short last step is kept, unless the model's batch size is fixed.
-    fixed = any((spec.shape or (None,))[0] for spec in inputs.specs.values())
     count = next(iter(steps.values()))
-    if len(set(steps.values())) > 1 or (fixed and not count.is_integer()):
+    if len(set(steps.values())) > 1 or (inputs.fixed_batch and not count.is_integer()):
         found = ", ".join(
             f"{n!r} has {len(a)} rows in steps of {rows[n]}" for n, a in arrays.items()
         )

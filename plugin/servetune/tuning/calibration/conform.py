@@ -34,6 +34,7 @@ class Inputs:
     def __init__(self, model: ModelPath, cast: Cast = False, max_bytes: int | None = None) -> None:
         loaded = graph.load_model(model, weights=False, max_bytes=max_bytes)
         self.specs = {spec.name: spec for spec in graph.inputs(loaded)}
+        self.fixed_batch = any((spec.shape or (None,))[0] for spec in self.specs.values())
         if isinstance(cast, bool):
             cast = self.specs if cast else ()
         self._cast = {cast} if isinstance(cast, str) else set(cast)
