@@ -74,6 +74,18 @@ def one_line(error: BaseException, limit: int = 300) -> str:
 
 
 @contextlib.contextmanager
+def explained(failure: str, remedy: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns a library's error of these kinds, or of any, into a ServeTuneError."""
+    caught = kinds or Exception
+    try:
+        yield
+    except ServeTuneError:
+        raise
+    except caught as error:
+        raise ServeTuneError(f"{failure} ({one_line(error)}). {remedy}") from error
+
+
+@contextlib.contextmanager
 def discreet() -> Iterator[None]:
     """For work on requests, where an error's text may quote one.
 
