@@ -19,7 +19,7 @@ from servetune.backends.files import replacing
 from servetune.backends.interface import Backend, Order, Recipe
 from servetune.backends.onnx import graph
 from servetune.backends.options import BuildOptions
-from servetune.errors import ServeTuneError, one_line
+from servetune.errors import ServeTuneError, explained, one_line
 from servetune.library import checks
 from servetune.library.checks import StrPath
 from servetune.library.given import Batches, FloatModel
@@ -187,13 +187,10 @@ def _gated(gate: Gate, maker: FileMaker, order: Order, progress: _Progress) -> _
     """If calibration saw every row, those rows can refuse the engine but cannot pass it."""
     progress("Comparing with the float model")
     try:
-        engine = maker.load(maker.route(order.recipe), order.engine.parent)
+        with explained("The engine does not load", "Try another precision or backend."):
+            engine = maker.load(maker.route(order.recipe), order.engine.parent)
     except ServeTuneError as error:  # An engine for another GPU, say.
         return "not run", one_line(error).rstrip("."), {}
-    except Exception as error:  # ONNX Runtime's errors share no base class.
-        raise ServeTuneError(
-            f"The engine does not load ({one_line(error)}). Try another precision or backend."
-        ) from error
     with contextlib.closing(engine):
         outcome, reason, figures = gate.examine_all(engine, exam := Exam())
         if not exam.evidence.rows and outcome != "refuse":
@@ -275,11 +272,6 @@ def _usable(
 @contextlib.contextmanager
 def _drafts() -> Iterator[Callable[[StrPath], Path]]:
     """Hands out a draft for each output. They replace the outputs only if the block succeeds."""
-    try:
-        with contextlib.ExitStack() as stack:
-            yield lambda path: stack.enter_context(replacing(Path(path)))
-    except OSError as error:
-        raise ServeTuneError(
-            f"An output cannot be written ({one_line(error)}). "
-            "Choose a folder that you can write to and that has room."
-        ) from error
+    remedy = "Choose a folder that you can write to and that has room."
+    with explained("An output cannot be written", remedy, OSError), contextlib.ExitStack() as stack:
+        yield lambda path: stack.enter_context(replacing(Path(path)))

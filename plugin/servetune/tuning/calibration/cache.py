@@ -12,7 +12,7 @@ from pathlib import Path
 from servetune.backends.files import replacing
 from servetune.backends.onnx.graph import Ranges
 from servetune.backends.onnx.weights import has_range
-from servetune.errors import ServeTuneError, one_line
+from servetune.errors import ServeTuneError, explained
 
 _INT8_MAX = 127
 _HEADER = re.compile(r"TRT-\d+-\w+", re.IGNORECASE)
@@ -21,13 +21,10 @@ _ENTRY = re.compile(r"(.+?)\s*:\s*(?:0x)?([0-9a-f]{8}|0)", re.IGNORECASE)
 
 def read_calibration_cache(path: str | os.PathLike[str]) -> dict[str, float]:
     """The INT8 scale of each tensor in the cache."""
-    try:
+    remedy = "Give a TensorRT calibration cache."
+    with explained(f"{path} cannot be read", remedy, OSError, UnicodeDecodeError):
         raw = Path(path).read_bytes()
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ServeTuneError(
-            f"{path} cannot be read ({one_line(error)}). Give a TensorRT calibration cache."
-        ) from None
     lines = [(n, line.strip()) for n, line in enumerate(text.splitlines(), 1) if line.strip()]
     if len(lines) < 2 or not _HEADER.fullmatch(lines[0][1]):
         raise ServeTuneError(

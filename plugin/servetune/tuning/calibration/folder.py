@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import re
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, TypeVar
 
@@ -16,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from servetune.backends.onnx.graph import Feed
-from servetune.errors import ServeTuneError, one_line
+from servetune.errors import ServeTuneError, explained
 from servetune.traffic.profile import Shape
 from servetune.tuning.calibration.conform import CalibrationLimits, Inputs
 
@@ -24,6 +23,7 @@ T = TypeVar("T")
 Header = tuple[np.dtype, Shape]
 
 _SUFFIXES = (".npy", ".npz")
+_SAVE_AGAIN = "Save it again with numpy.save or numpy.savez, or remove it."
 _UNREADABLE = (
     *(OSError, EOFError, ValueError, SyntaxError, RuntimeError, TypeError),
     *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
@@ -80,7 +80,8 @@ def read_file(file: Path, inputs: Inputs, limits: CalibrationLimits) -> Feed:
 
 
 def _each_array(file: Path, inputs: Inputs, read: Callable[[IO[bytes]], T]) -> dict[str, T]:
-    with _readable(file), file.open("rb") as stream:
+    failure = f"{file} cannot be read as NumPy arrays"
+    with explained(failure, _SAVE_AGAIN, *_UNREADABLE), file.open("rb") as stream:
         is_single = stream.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX
         stream.seek(0)
         if is_single:
@@ -105,17 +106,6 @@ def _header(stream: IO[bytes]) -> Header:
     if min(shape, default=0) < 0:
         raise ValueError(f"its shape is {shape}")
     return dtype, shape
-
-
-@contextlib.contextmanager
-def _readable(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except _UNREADABLE as error:
-        raise ServeTuneError(
-            f"{file} cannot be read as NumPy arrays ({one_line(error)}). "
-            "Save it again with numpy.save or numpy.savez, or remove it."
-        ) from None
 
 
 def _natural(name: str) -> list[str | int]:

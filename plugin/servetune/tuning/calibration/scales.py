@@ -14,7 +14,7 @@ from servetune.backends.onnx import graph
 from servetune.backends.onnx.editing import Editor, editing
 from servetune.backends.onnx.graph import Feed
 from servetune.backends.onnx.weights import has_range
-from servetune.errors import ServeTuneError, one_line
+from servetune.errors import ServeTuneError, explained
 from servetune.tuning.calibration.histogram import Histogram
 from servetune.tuning.calibration.sets import CalibrationSet
 
@@ -89,21 +89,15 @@ def observe(
         return
     wanted, serialized = [spec.name for spec in graph.inputs(model)], model.SerializeToString()
     del model, editor
-    subject = f"{path}"
-    try:
+    failure = "does not run in ONNX Runtime on the CPU, as calibration needs"
+    remedy = "Check it against the model's inputs and operators."
+    with explained(f"{path} {failure}", remedy):
         session = _session(serialized, path.parent, threads)
-        del serialized
-        for index, feed in enumerate(feeds):
-            subject = f"Calibration batch {index}"
+    del serialized
+    for index, feed in enumerate(feeds):
+        with explained(f"Calibration batch {index} {failure}", remedy):
             given = {name: feed[name] for name in wanted if name in feed}
             yield from zip(results, session.run(list(results.values()), given), strict=True)
-    except ServeTuneError:
-        raise
-    except Exception as error:  # ONNX Runtime's errors share no base class.
-        raise ServeTuneError(
-            f"{subject} does not run in ONNX Runtime on the CPU, as calibration needs "
-            f"({one_line(error)}). Check it against the model's inputs and operators."
-        ) from error
 
 
 def _session(model: bytes, folder: Path, threads: int | None) -> onnxruntime.InferenceSession:
