@@ -14,7 +14,7 @@ from servetune.errors import ServeTuneError
 from servetune.model.structure import to_numpy
 from servetune.store.manifests import Artifact, Route
 from servetune.store.target import describe_artifact
-from servetune.traffic.fitting import fit_boxes
+from servetune.traffic.fitting import clip, fit_boxes
 from servetune.traffic.layout import Box, Sizes
 from servetune.traffic.padding import Padding
 from servetune.tuning.job.journal import Journal
@@ -62,11 +62,7 @@ class ServedMaker(Maker):
 
     def _valid(self, box: Box) -> Box:
         """A build tries each corner of a profile, so each must meet the export's conditions."""
-        inside = [
-            p
-            for p in self._points
-            if all(a <= s <= b for a, s, b in zip(box.min, p, box.max, strict=True))
-        ]
+        inside = [sizes for sizes in self._points if clip(sizes, box) == sizes]
         opt = box.opt
         if inside and not self.proved.export.envelope.meets_conditions(opt):
             opt = max(inside, key=self._points.__getitem__)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
@@ -200,12 +200,9 @@ class ProvedShapes:
         def at(size: int) -> Sizes:
             return (*start[:index], size, *start[index + 1 :])
 
-        def allowed(size: int) -> bool:
-            return self._allowed(self.layout.shapes(at(size)))
-
         good, bad, size = typical[index], None, wanted
         for _ in range(_BISECTIONS):
-            size = _nudged(size, good, allowed)
+            size = self.nearest(at(size), at(good))[index]
             if size != good and not self._works(at(size)):
                 bad = size
             elif size == good or bad is None:
@@ -251,9 +248,8 @@ class ProvedShapes:
     def _changed(self, index: int) -> Sizes:
         size, wide = self._typical[index], self._wide
         other = max(wide.min[index], size // 2) if size > wide.min[index] else size + 1
-        return self.nearest(
-            clip((*self._typical[:index], other, *self._typical[index + 1 :]), wide)
-        )
+        sizes = (*self._typical[:index], other, *self._typical[index + 1 :])
+        return self.nearest(clip(sizes, wide))
 
     def nearest(self, sizes: Sizes, towards: Sizes | None = None) -> Sizes:
         """Sizes that meet the export's conditions, on the way from `sizes` to the usual ones."""
@@ -268,11 +264,6 @@ class ProvedShapes:
 def _raise_if_short(error: Exception, needed: bool) -> None:
     if needed and is_out_of_memory(error):
         raise TooLittleMemory("memory ran out in a trial of the usual shapes.") from error
-
-
-def _nudged(size: int, goal: int, allowed: Callable[[int], bool]) -> int:
-    step = 1 if goal > size else -1
-    return next((s for s in range(size, goal, step)[:_NUDGES] if allowed(s)), goal)
 
 
 def _value_infos(layout: Layout, example: Sequence[Tensor]) -> list[onnx.ValueInfoProto]:
