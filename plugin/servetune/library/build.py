@@ -128,15 +128,12 @@ def build_engine(
         )
         maker, judge = FileMaker(chosen, source, target.name, attempts, options), None
         if gate and not no_gate:
-            if not named and "min_neighbours" not in gate.model_fields_set:
-                gate = gate.model_copy(update={"min_neighbours": _MIN_NEIGHBOURS})
             maker.samples = _hold_out(source, sets[-1], gate, inputs.fixed_batch)
-            judge = Gate(maker.samples, gate, metric)
+            judge = Gate(maker.samples, gate if named else _for_plain_precision(gate), metric)
         _prepare_scales(source, calibration_cache, progress)
         if recipe:
-            recipe = recipe._replace(keep_float=tuple(keep_float))
             progress(f"Converting to {recipe.label}, and building with {chosen.name}")
-            order = maker.build(recipe)
+            order = maker.build(recipe._replace(keep_float=tuple(keep_float)))
             verdict = _gated(judge, maker, order, progress) if judge else ("not run", no_gate, {})
         else:
             assert judge is not None
@@ -163,6 +160,11 @@ def _learns(recipe: Recipe | None, named: bool) -> bool:
     if recipe is None or recipe.calibrated or recipe.levelled or recipe.reads_batches:
         return True
     return named and recipe.precision == "fp16"
+
+
+def _for_plain_precision(gate: GateSettings) -> GateSettings:
+    given = "min_neighbours" in gate.model_fields_set
+    return gate if given else gate.model_copy(update={"min_neighbours": _MIN_NEIGHBOURS})
 
 
 def _hold_out(source: FileSource, data: CalibrationSet, gate: GateSettings, fixed: bool) -> Batches:
