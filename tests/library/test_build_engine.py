@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx import TensorProto
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from library import toys
 from library.toys import FLOAT, node
@@ -20,7 +22,7 @@ from servetune import (
     write_calibration_cache,
 )
 from servetune.backends.onnx import graph
-from servetune.library.given import Batches, FloatModel
+from servetune.library.given import Batches, FloatModel, Unguarded
 from support import zoo
 from support.rig import only, timed
 
@@ -116,6 +118,38 @@ def test_an_output_without_rows_is_gated_by_the_batch(tmp_path, out):
     io = {"x": (FLOAT, ["n", 64])}, {"size": (FLOAT, [])}
     model = toys.save(tmp_path / "m.onnx", nodes, *io, {"w": toys.weights(0, 64, 64)})
     assert "on 50 held-out rows" in build_engine(model, out, validation=batches()).reason
+
+
+def test_an_output_as_long_as_the_first_batches_is_not_taken_for_rows(tmp_path, out):
+    nodes = [node("MatMul", "x w", "y"), node("Einsum", "y", "total", equation="ij->j")]
+    io = {"x": (FLOAT, ["n", 64])}, {"total": (FLOAT, [64])}
+    model = toys.save(tmp_path / "m.onnx", nodes, *io, {"w": toys.weights(0, 64, 64)})
+    data = CalibrationSet.from_feeds([*toys.mlp_feeds(3, 64), *toys.mlp_feeds(1, 80, seed=9)])
+    assert "on 4 held-out rows" in build_engine(model, out, validation=data).reason
+
+
+def test_nan_on_a_batch_that_only_calibrates_refuses_the_engine(mlp, out, monkeypatch):
+    feeds, run = toys.mlp_feeds(400, 1), Unguarded.__call__
+    feeds[0]["x"][0, 0] = -9
+
+    def faulty(engine, inputs):
+        return [t * np.nan if inputs[0].min() == -9 else t for t in run(engine, inputs)]
+
+    monkeypatch.setattr(Unguarded, "__call__", faulty)
+    with pytest.raises(ServeTuneError, match=r"gate refuses.*NaN"):
+        build_engine(mlp, out, precision="int8", calibration=CalibrationSet.from_feeds(feeds))
+
+
+@pytest.mark.parametrize("kind", [TensorProto.BFLOAT16, TensorProto.STRING])
+def test_an_input_that_the_gate_cannot_hold_is_built_without_it(tmp_path, out, kind):
+    io = {"x": (FLOAT, ["n", 64]), "odd": (kind, [1])}, {"y": (FLOAT, ["n", 64])}
+    weights = {"w": toys.weights(0, 64, 64)}
+    model = toys.save(tmp_path / "m.onnx", [node("MatMul", "x w", "y")], *io, weights)
+    odd = np.array(["a" if kind == TensorProto.STRING else 1], tensor_dtype_to_np_dtype(kind))
+    data = CalibrationSet.from_feeds([{"x": toys.rows(8), "odd": odd}])
+    with pytest.raises(ServeTuneError, match="--no-gate"):
+        build_engine(model, out, validation=data)
+    assert build_engine(model, out, validation=data, gate=None).verdict == "not run"
 
 
 def test_nan_infinity_and_1e30_among_the_batches(mlp, out):

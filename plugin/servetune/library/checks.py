@@ -10,9 +10,11 @@ import torch
 
 from servetune import backends
 from servetune.backends.interface import Backend, Recipe
+from servetune.backends.onnx import graph
 from servetune.backends.options import BuildOptions
 from servetune.errors import ServeTuneError, did_you_mean
 from servetune.settings import GateSettings
+from servetune.tuning.calibration.conform import CalibrationLimits
 from servetune.tuning.calibration.sets import CalibrationSet
 
 StrPath = str | os.PathLike[str]
@@ -37,7 +39,7 @@ def choose_recipe(
         subject = f"The precision for backend {backend.name}"
         precision = _one_of(subject, precision, backend.precisions)
         plain = [r for r in backend.recipes if r.precision == precision and not r.levelled]
-        return min(plain, key=lambda recipe: (recipe.calibrated != has_scales, recipe.cost))
+        return min(plain, key=lambda r: (r.reads_batches, r.calibrated != has_scales, r.cost))
     if precision != "fp32":
         raise ServeTuneError("Both a precision and a candidate are given. Keep one.")
     known = {r.label: r for one in backend.recipes for r in (one, *backend.variants(one))}
@@ -76,9 +78,12 @@ def check_request(
         )
 
 
-def check_paths(read: Sequence[StrPath | None], written: Sequence[StrPath | None]) -> None:
-    """Raise if an output is a folder, or would replace an input or another output."""
-    taken = {Path(path).resolve() for path in read if path}
+def check_files(
+    model: Path, limits: CalibrationLimits, cache: StrPath | None, written: Sequence[StrPath | None]
+) -> None:
+    """Raise if the model is broken, or an output is a folder or would replace another file."""
+    files = graph.model_files(model, graph.check_model(model, max_bytes=limits.graph_bytes))
+    taken = {Path(path).resolve() for path in (*files, cache) if path}
     for path in (Path(path) for path in written if path):
         if path.is_dir():
             raise ServeTuneError(f"{path} is a folder but should be a file to write. Name one.")

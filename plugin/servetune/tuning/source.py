@@ -7,6 +7,7 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,9 @@ from servetune.backends.onnx.joining import join_products
 from servetune.backends.onnx.quantizing import saturates
 from servetune.backends.onnx.simplify import simplify
 from servetune.errors import ServeTuneError
-from servetune.tuning.calibration.balance import balance
+from servetune.tuning.calibration.levelling import balance, smooth
 from servetune.tuning.calibration.sensitivity import rank_nodes
 from servetune.tuning.calibration.sets import CalibrationSet
-from servetune.tuning.calibration.smooth import smooth
 
 Ranges = dict[str, tuple[float, float]]
 
@@ -31,12 +31,14 @@ _MOST_BATCHES = 64  # for levelling and ranking
 _ONLY_ONNX = "This backend builds from a module, and not from ONNX. Choose another."
 
 
+@dataclass(eq=False)
 class ModelSource(ABC):
     """A backend's `Source`. Nothing is made until it is asked for, and nothing twice."""
 
-    def __init__(self, device: torch.device, work: Path, threads: int) -> None:
-        self.device, self.work, self.threads = device, work, threads
-        self._ranked: dict[str | None, list[str]] = {}
+    device: torch.device
+    work: Path
+    threads: int
+    _ranked: dict[str | None, list[str]] = field(default_factory=dict, init=False)
 
     @property
     def module(self) -> torch.nn.Module:
@@ -68,7 +70,7 @@ class ModelSource(ABC):
             recipe=recipe,
             source=self.program if backend.needs == "program" else self.float_graph(recipe),
             engine=engine,
-            converted=self.work / f"{recipe.label}.onnx",
+            converted=self.work / f"{backend.name}-{recipe.label}.onnx",
             ranges=ranges,
             batches=self._batches if recipe.reads_batches else None,
             device=str(self.device),

@@ -55,9 +55,8 @@ def cut(
 
     steps = {name: len(array) / rows[name] for name, array in arrays.items()}
     # A short last step is kept, unless the model's batch size is fixed.
-    fixed = any((spec.shape or (None,))[0] for spec in inputs.specs.values())
     count = next(iter(steps.values()))
-    if len(set(steps.values())) > 1 or (fixed and not count.is_integer()):
+    if len(set(steps.values())) > 1 or (inputs.fixed_batch and not count.is_integer()):
         found = ", ".join(
             f"{n!r} has {len(a)} rows in steps of {rows[n]}" for n, a in arrays.items()
         )
@@ -68,8 +67,8 @@ def cut(
 
     def step_at(index: int) -> Feed:
         feed = {n: a[index * rows[n] : (index + 1) * rows[n]] for n, a in arrays.items()}
-        scalars = {n: a.reshape(()) for n, a in feed.items() if _is_scalar(inputs.specs[n], a)}
-        return inputs.conform(subject, feed | scalars)
+        scalars = [n for n, a in feed.items() if inputs.specs[n].shape == () and a.size == 1]
+        return inputs.conform(subject, feed | {n: feed[n].reshape(()) for n in scalars})
 
     step_at(0)
     return int(np.ceil(count)), step_at
@@ -106,7 +105,3 @@ def _named(inputs: Inputs, shapes: Shapes) -> dict[str, Shape]:
 
 def _default_shape(spec: TensorSpec) -> Shape:
     return tuple(size or 1 for size in spec.shape or ())
-
-
-def _is_scalar(spec: TensorSpec, array: np.ndarray) -> bool:
-    return spec.shape == () and array.size == 1

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -15,13 +14,13 @@ from servetune.errors import ServeTuneError
 from servetune.model.structure import to_numpy
 from servetune.store.manifests import Artifact, Route
 from servetune.store.target import describe_artifact
-from servetune.traffic.fitting import fit_boxes
+from servetune.traffic.fitting import clip, fit_boxes
 from servetune.traffic.layout import Box, Sizes
 from servetune.traffic.padding import Padding
 from servetune.tuning.job.journal import Journal
-from servetune.tuning.judging.incumbent import load
 from servetune.tuning.original.recording import Recording
 from servetune.tuning.pipeline import Maker
+from servetune.tuning.served.publishing import load
 from servetune.tuning.served.source import ModuleSource
 from servetune.tuning.shapes.buckets import MOST_PLANS, Buckets
 from servetune.tuning.shapes.padding_proofs import find_padding, within_proof
@@ -63,11 +62,7 @@ class ServedMaker(Maker):
 
     def _valid(self, box: Box) -> Box:
         """A build tries each corner of a profile, so each must meet the export's conditions."""
-        inside = [
-            p
-            for p in self._points
-            if all(a <= s <= b for a, s, b in zip(box.min, p, box.max, strict=True))
-        ]
+        inside = [sizes for sizes in self._points if clip(sizes, box) == sizes]
         opt = box.opt
         if inside and not self.proved.export.envelope.meets_conditions(opt):
             opt = max(inside, key=self._points.__getitem__)
@@ -121,8 +116,7 @@ class ServedMaker(Maker):
             timings=timings,
         )
         dtypes = tuple(to_numpy(tensor).dtype.name for tensor in samples.calls[0].inputs)
-        trial = Trial(backend=route.backend, order=order, parent=os.getpid())
-        run_trial(trial.but(route=route, dtypes=dtypes))
+        run_trial(Trial(backend=route.backend, order=order, route=route, dtypes=dtypes))
         if timings.exists():
             blobs.upload(f"{store.prefix}/{_TIMINGS}", timings)
         if self._cut:
