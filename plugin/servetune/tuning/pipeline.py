@@ -120,9 +120,10 @@ class Pipeline:
                     better = maker.better_shapes(route, folder)
             shutil.rmtree(folder)
         judged = exam.judged if report.verdict == "refuse" else spent
-        self._tried.append(tried := _Tried(maker, recipe, spent, judged, report, fast))
+        # A fault at fixed shapes alone is none that sparing layers would mend.
+        self._tried.append(tried := _Tried(maker, recipe, spent, judged, report, fast and not at))
         if better:
-            self._try(maker, recipe, spent, better)
+            return tried._replace(judged=self._try(maker, recipe, spent, better).judged)
         return tried
 
     def _missed(self) -> list[_Tried]:
