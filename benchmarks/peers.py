@@ -14,7 +14,6 @@ import torch
 from onnxruntime import quantization
 
 from servetune import CalibrationSet, Profile
-from servetune.backends import TENSORRT
 from servetune.backends.onnx.graph import copy_model
 from servetune.backends.onnx.quantizing import saturates
 from servetune.backends.wrapping import open_runner
@@ -118,7 +117,7 @@ def tensorrt_peers(
         list(pool.map(_build, [half] * len(plans), plans, profiles))
 
     def with_graphs(plan: Path, calls: Sequence[Inputs]):
-        runner = open_runner(TENSORRT, plan, memory=2**36)
+        runner = open_runner("tensorrt", plan, memory=2**36)
         for call in calls:
             for _ in range(8):
                 runner.run([call[name] for name in runner.input_names])

@@ -34,9 +34,14 @@ def _why_no_gpu():
     return None
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest files first, so that parallel runs end together."""
-    longest = ["test_soak", "test_fleet", "test_architectures", "test_demo", "test_lifecycle"]
+    """The longest files are `slow`, and come first, so that parallel runs end together."""
+    longest = ["soak", "architectures", "fleet", "demo", "old_stores", "old_surface"]
+    longest = [f"test_{name}" for name in longest]
+    for item in items:
+        if item.path.stem in longest:
+            item.add_marker("slow")
     items.sort(key=lambda item: [*longest, item.path.stem].index(item.path.stem))
 
 

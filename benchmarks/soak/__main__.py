@@ -17,11 +17,14 @@ import torch
 from benchmarks.soak import trials
 from benchmarks.soak.site import Broken, Site, require
 from servetune.accuracy.verdict import judge
-from servetune.settings import GateSettings, Settings
+from servetune.settings import GateSettings
+
+# So many replays do not fit the default budget on a busy machine.
+_BRIEF = {"shadow_share": 0.25, "shadow_budget": 1, "backends": "onnxruntime"}
 
 
 def soak(folder: Path, short: bool) -> None:
-    site = Site(folder, shadow_share=0.25 if short else Settings().shadow_share)
+    site = Site(folder, **(_BRIEF if short else {}))
     load, started = site.load, time.monotonic()
     if short:
         load.light = site.is_building

@@ -19,6 +19,7 @@ from servetune.control.status import model_status, one_version
 from servetune.errors import ServeTuneError
 from servetune.hosts.torchserve.archives import make_archive, ready_made_handler, wrap_archive
 from servetune.hosts.torchserve.server import TorchServe
+from servetune.settings import Settings
 from servetune.store.store import Store
 from servetune.store.target import TargetStore
 
@@ -36,8 +37,8 @@ def require(condition: object, fault: str) -> None:
 
 
 class Site:
-    def __init__(self, folder: Path, shadow_share: float) -> None:
-        self.home, self.shadow_share = folder / "store", shadow_share
+    def __init__(self, folder: Path, **more: Any) -> None:
+        self.home, self.shadow_share = folder / "store", Settings(**more).shadow_share
         torch.manual_seed(0)
         original = model.Signals().eval()
         torch.save(original.state_dict(), folder / "weights.pth")
@@ -51,7 +52,7 @@ class Site:
             model_file=Path(model.__file__),
         )
         settings = {"precisions": "int8", "cooldown": 1, "drift_window": 150, "search_time": 0}
-        settings |= {"shadow_share": shadow_share, "min_samples": 500, "max_samples": 2000}
+        settings |= {"min_samples": 500, "max_samples": 2000} | more
         wrap_archive(folder / "plain.mar", folder / "models/soak.mar", settings)
         if os.geteuid() == 0:  # or the server could write to a read-only store
             ctypes.CDLL(None).prctl(_PR_CAPBSET_DROP, _CAP_DAC_OVERRIDE, 0, 0, 0)

@@ -13,7 +13,6 @@ import torch
 
 from library import toys
 from servetune import BuildOptions, Profile
-from servetune.backends import TENSORRT
 from servetune.backends.runner import Declined
 from servetune.backends.tensorrt import plans
 from servetune.backends.tensorrt.build import build_plan
@@ -58,14 +57,14 @@ def plan(tmp_path_factory):
 
 
 def test_a_float64_input_is_converted_when_there_is_no_graph(tmp_path):
-    runner = open_runner(TENSORRT, build(tmp_path, np.float64), limits=LIMITS)
+    runner = open_runner("tensorrt", build(tmp_path, np.float64), limits=LIMITS)
     answers_rightly(runner, torch.float64)
     assert not runner.graphs
     runner.close()
 
 
 def test_smaller_calls_share_the_graph_of_their_bucket_and_a_declined_one_leaves_no_trace(plan):
-    runner = open_runner(TENSORRT, plan, limits=LIMITS, padding=ONE_BUCKET)
+    runner = open_runner("tensorrt", plan, limits=LIMITS, padding=ONE_BUCKET)
     for rows, reason in [(5, OUTSIDE_RANGE), (ROWS + 1, OUTSIDE_PROFILES)]:
         with pytest.raises(Declined, match=reason):
             runner.run([torch.full((rows, 64), 11.0, device="cuda")])
@@ -78,13 +77,13 @@ def test_smaller_calls_share_the_graph_of_their_bucket_and_a_declined_one_leaves
 def test_an_engine_built_without_tf32_is_as_exact_as_float32(plan):
     if is_rtx():
         pytest.skip("TensorRT-RTX 1.4 accepts the flag, and uses TF32 all the same")
-    runner = open_runner(TENSORRT, plan)
+    runner = open_runner("tensorrt", plan)
     answers_rightly(runner, tolerance=5e-5)  # With TF32 the largest error is about 1e-3.
     runner.close()
 
 
 def test_a_call_on_the_default_stream_is_ordered_but_tensorrt_gets_another_stream(plan):
-    runner, given = open_runner(TENSORRT, plan), []
+    runner, given = open_runner("tensorrt", plan), []
     ready = torch.from_numpy(toys.rows(ROWS)).cuda()
     (expected,) = runner.run([ready])
     context = runner._engine._contexts[0]
@@ -131,16 +130,16 @@ def fail_captures(plan):
         assert torch.randn(4, device="cuda").isfinite().all()
 
     plans.enqueue = synchronizing
-    serve(open_runner(TENSORRT, plan, limits=LIMITS, padding=ONE_BUCKET))
+    serve(open_runner("tensorrt", plan, limits=LIMITS, padding=ONE_BUCKET))
     assert len(tries) == 1, "a fixed shape is tried once, and then served with no graph"
 
-    in_builder = open_runner(TENSORRT, plan, limits=LIMITS)
+    in_builder = open_runner("tensorrt", plan, limits=LIMITS)
     answers_rightly(in_builder)
     in_builder.save_cache(plan.parent)
     assert len(tries) == 2, "the builder tries, though no shape is frequent"
     assert plan.with_name("model.plan.nographs").exists()
     for padding in (None, ONE_BUCKET):
-        serve(open_runner(TENSORRT, plan, limits=LIMITS, padding=padding))
+        serve(open_runner("tensorrt", plan, limits=LIMITS, padding=padding))
     assert len(tries) == 2, "a worker does not try again"
 
     torch.empty(2**28, dtype=torch.uint8, device="cuda")
@@ -150,7 +149,7 @@ def fail_captures(plan):
 
     plans.enqueue = enqueue
     plan.with_name("model.plan.nographs").unlink()
-    sound = open_runner(TENSORRT, plan, limits=LIMITS, padding=ONE_BUCKET)
+    sound = open_runner("tensorrt", plan, limits=LIMITS, padding=ONE_BUCKET)
     serve(sound)
     assert [one.captured is not None for one in sound.graphs.values()] == [True], "others capture"
 

@@ -41,7 +41,8 @@ def test_a_worker_pads_calls_up_to_their_buckets(tuned, monkeypatch):
         mask=route.outputs.mask,
     )
     route = route.but(cut=None, padding=padding, trailing_padding=True)
-    engine = worker.store.change(lambda current: current.publishing(route, time.time(), []))
+    hardware = worker.tuner.target.hardware
+    engine = worker.store.change(lambda now: now.publishing(route, time.time(), [], hardware))
     worker.step()
 
     def watched(session, names, feed):
