@@ -10,6 +10,7 @@ import torch
 
 from gpu.served import loaded, serving, turned_away
 from servetune.backends.runner import Declined
+from servetune.backends.tensorrt.backend import TensorRT
 from servetune.backends.tensorrt.library import is_rtx
 from servetune.control import operations
 from servetune.traffic.drift import NOT_FINITE, OUTSIDE_PROFILES, OUTSIDE_RANGE
@@ -30,7 +31,7 @@ def bert(tmp_path_factory, request):
     worker = Rig(folder / "worker0", "Bert", home=folder / "home", **settings)
     with pytest.MonkeyPatch.context() as patch:
         if ranges:
-            patch.setattr("servetune.backends.tensorrt.library.is_rtx", lambda: False)
+            patch.setattr(TensorRT, "refuses_ranges", lambda _: None)
         worker.tune(400)
     engines = {engine.routes[0].label: engine.id for engine in worker.store.current().engines}
     assert {report["verdict"] for report in candidates(worker.status()).values()} == {"pass"}

@@ -64,6 +64,13 @@ def test_a_multi_profile_engine(attention, plan, configs, precision, request):
     assert sorted(os.listdir(plan.parent)) == ["model.onnx", "model.plan"]
 
 
+def test_modelopts_own_placement_is_a_candidate(mlp, plan, quantizing_trt):
+    data, saved = CalibrationSet.from_feeds(toys.mlp_feeds(4)), plan.with_suffix(".onnx")
+    options = {"calibration": data, "save_onnx": saved, "gate": None}
+    assert build_engine(mlp, plan, candidate="int8-modelopt", **options).precision == "int8"
+    assert "QuantizeLinear" in toys.ops(saved) and plan.stat().st_size > 64 * 128
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_with_no_gpu_the_gate_says_that_it_did_not_run(mlp, plan):
     result = build_engine(mlp, plan, calibration=CalibrationSet.from_feeds(toys.mlp_feeds(2)))

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servetune.backends.onnxruntime.backend import OnnxRuntime
-from servetune.backends.tensorrt.backend import TensorRT
+from servetune.errors import Refusal
 from servetune.traffic.drift import OUTSIDE_PROFILES
 from servetune.tuning.original.module import Original
 from servetune.tuning.served.maker import ServedMaker
@@ -21,6 +21,7 @@ from support.rig import candidates
 def tried(monkeypatch):
     """Each candidate's fixed shapes. An engine's time is set by the size of the call."""
     found, make = {}, ServedMaker.make
+    refusal = Refusal("backend", "It is given only fixed shapes", "install tensorrt")
 
     def noting(maker, recipe, label, padding):
         found[label] = padding
@@ -30,8 +31,7 @@ def tried(monkeypatch):
         return 1 + call[0].numel() / 8 if hasattr(run, "route") else 100
 
     monkeypatch.setattr(OnnxRuntime, "needs_profiles", True)
-    monkeypatch.setattr(OnnxRuntime, "refuses_ranges", TensorRT.refuses_ranges)
-    monkeypatch.setattr("servetune.backends.tensorrt.library.is_rtx", lambda: True)
+    monkeypatch.setattr(OnnxRuntime, "refuses_ranges", lambda _: refusal)
     monkeypatch.setattr(ServedMaker, "make", noting)
     monkeypatch.setattr(buckets, "stopwatch", stopwatch)
     monkeypatch.setattr(buckets, "_SECONDS", 0)
