@@ -12,7 +12,7 @@ from library import toys
 from library.toys import FLOAT, INT64, node
 from servetune import CalibrationSet, GateSettings, ServeTuneError, backends, build_engine
 from servetune.backends.openvino import doctor, library
-from servetune.backends.openvino.convert import hashes_integers
+from servetune.backends.openvino.convert import needs_64_bits
 from servetune.backends.runner import Declined
 from servetune.control import operations
 from support.rig import candidates, only, timed
@@ -82,9 +82,26 @@ def test_an_integer_past_32_bits_is_declined_and_not_wrapped_around(tmp_path):
         engine.run([unused, np.full((1, 64), 2**32 - 7)])
 
 
-def test_a_model_that_hashes_integers_is_left_to_other_backends(tmp_path):
-    assert hashes_integers(with_ids(tmp_path / "hashing.onnx", "Mod"))
-    assert not hashes_integers(with_ids(tmp_path / "adding.onnx", "Add"))
+@pytest.mark.parametrize("operator", ["Add", "Div", "Mod", "Mul"])
+def test_a_model_that_multiplies_or_divides_integers_is_left_to_other_backends(tmp_path, operator):
+    assert needs_64_bits(with_ids(tmp_path / "m.onnx", operator)) == (operator != "Add")
+
+
+def test_so_is_one_in_float64_or_one_that_makes_integers_of_floats(tmp_path):
+    assert needs_64_bits(toys.mlp(tmp_path / "double.onnx", dtype=np.float64))
+    nodes, io = [node("Cast", "x", "y", to=INT64)], ({"x": (FLOAT, [1])}, {"y": (INT64, [1])})
+    assert needs_64_bits(toys.save(tmp_path / "cast.onnx", nodes, *io))
+
+
+def test_positions_counted_under_a_mask_need_no_64_bits(tmp_path):
+    nodes = [
+        node("Greater", "ids zero", "real"),
+        node("Cast", "real", "flags", to=INT64),
+        node("CumSum", "flags zero", "counted"),
+        node("Mul", "counted flags", "y"),
+    ]
+    io = {"ids": (INT64, ["n"])}, {"y": (INT64, ["n"])}
+    assert not needs_64_bits(toys.save(tmp_path / "m.onnx", nodes, *io, {"zero": np.array(0)}))
 
 
 def test_an_engine_serves_on_after_its_files_are_cut_short(tmp_path):

@@ -18,7 +18,7 @@ def serving(worker, precision=None, *, captured=True):
     assert (route.backend, route.precision) == ("tensorrt", precision or route.precision)
     for sizes in padding.buckets if padding else ():
         graph = runner.graphs[padding.layout.shapes(sizes)]
-        assert graph.captured is not None or not captured, graph.failure
+        assert graph.captured is not None or not captured, (graph.failure, runner._capturable)
     return engine.id
 
 

@@ -24,10 +24,10 @@ class OpenVino(Backend):
         return library.release()
 
     def candidates(self, source: Source, wanted: Collection[str]) -> list[Recipe]:
-        from servetune.backends.openvino.convert import hashes_integers
+        from servetune.backends.openvino.convert import needs_64_bits
 
-        if hashes_integers(source.graph):
-            reason = "the model hashes integers, which OpenVINO holds in 32 bits"
+        if needs_64_bits(source.graph):
+            reason = "the model computes with 64-bit values, which OpenVINO holds in 32 bits"
             return [recipe._replace(impossible=reason) for recipe in (_BF16, _WEIGHTS)]
         nodes = graph.weighted_nodes(graph.load_model(source.graph, weights=False))
         convolutional = 2 * sum(node.op_type == "Conv" for node in nodes) > len(nodes)

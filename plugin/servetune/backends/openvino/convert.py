@@ -12,14 +12,14 @@ import onnx_ir as ir
 
 from servetune.backends.interface import Order
 from servetune.backends.onnx import graph, quantizing, weights
-from servetune.backends.onnx.editing import editing
+from servetune.backends.onnx.editing import editing, maker
 from servetune.backends.onnx.saturation import add_guard
 from servetune.backends.openvino.engine import NAMES
 from servetune.backends.openvino.library import core, has_bf16, openvino
 from servetune.errors import ServeTuneError, one_line
 
 _PER_CHANNEL_OPSET = 13
-_NEED_ALL_BITS = ("Mod", "BitShift", "BitwiseXor")
+_NEED_ALL_BITS = ("BitShift", "CumProd", "Div", "MatMul", "Mod", "Mul", "Pow", "ReduceProd")
 
 
 def convert(order: Order) -> None:
@@ -38,11 +38,34 @@ def convert(order: Order) -> None:
     _save(target, order.engine)
 
 
-def hashes_integers(source: Path) -> bool:
-    """Whether the graph does what would show a product's overflow of 32 bits, on rare values."""
-    with editing(graph.load_model(source, weights=False)) as editor:
+def needs_64_bits(source: Path) -> bool:
+    """Whether the graph does to its inputs' values what 32 bits would get wrong on rare ones."""
+    model = graph.load_model(source, weights=False)
+    graph.infer_types(model)
+    with editing(model) as editor:
         varying = editor.varying(unless=("Shape", "Size"))
-        return any(n.op_type in _NEED_ALL_BITS and n.outputs[0] in varying for n in editor.graph)
+        if any(value.dtype == ir.DataType.DOUBLE for value in varying):
+            return True
+        nodes = editor.graph.all_nodes()
+        return any(
+            _may_wrap(n) for n in nodes if n.graph is not editor.graph or n.outputs[0] in varying
+        )
+
+
+def _may_wrap(node: ir.Node) -> bool:
+    """A type that is not known counts as an integer. A product with a flag cannot grow."""
+    if node.outputs[0].dtype not in (
+        None,
+        ir.DataType.INT64,
+        ir.DataType.UINT64,
+        ir.DataType.INT32,
+    ):
+        return False
+    if node.op_type == "Cast":
+        return node.inputs[0].dtype in graph.FLOATS
+    casts = (value.producer() for value in node.inputs if maker(value) == "Cast")
+    by_flag = any(cast.inputs[0].dtype == ir.DataType.BOOL for cast in casts)
+    return node.op_type in _NEED_ALL_BITS and not (node.op_type == "Mul" and by_flag)
 
 
 def _round_weights(source: Path, target: Path, keep_float: Collection[str]) -> None:

@@ -16,6 +16,7 @@ from servetune.traffic.drift import OUTSIDE_RANGE
 
 NAMES = "servetune_names"
 """The model's note of its ONNX inputs and outputs. OpenVINO gives a tensor several names."""
+_LARGEST = 2**29  # with room for sums: OpenVINO would wrap past 32 bits in silence
 
 
 class CompiledModel:
@@ -35,8 +36,11 @@ class CompiledModel:
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         for array in inputs:
-            # OpenVINO computes in 32 bits, and would wrap a larger integer around in silence.
-            if array.dtype == np.int64 and (array.astype(np.int32) != array).any():
+            if (
+                array.dtype == np.int64
+                and array.size
+                and (array.min() < -_LARGEST or array.max() > _LARGEST)
+            ):
                 raise Declined(OUTSIDE_RANGE)
         try:
             request = self._idle.pop()
