@@ -29,6 +29,7 @@ from servetune.accuracy.evidence import Evidence
 from servetune.accuracy.verdict import judge
 from servetune.control.status import model_status
 from servetune.model.answers import answer, rows_first
+from servetune.versions import zip_equal
 
 _EXACT_SHAPES = 5
 _BY_HAND = "hand-built TensorRT"
@@ -71,7 +72,7 @@ class Bench(Worker):
             found[_BY_HAND], replays = peers.tensorrt_peers(
                 graph, self.calls, self.timed, exact, self.folder
             )
-            self.limits = list(zip(exact, replays, strict=True))
+            self.limits = list(zip_equal(exact, replays))
         else:
             convolutional = self.workload.model == "resnet"
             found["ONNX Runtime FP32"] = peers.onnx_runtime(graph)
@@ -91,7 +92,7 @@ class Bench(Worker):
         if name == OURS:
             return {"verdict": "pass", "rows": route.rows, "figures": route.figures}
         outputs, evidence = route.outputs, Evidence()
-        pairs = list(zip(self.calls, self.references, strict=True))
+        pairs = list(zip_equal(self.calls, self.references))
         if self.on_gpu:  # other shapes would each need a compilation
             shapes = {tuple(t.shape for t in call.values()) for call in self.timed}
             pairs = [pair for pair in pairs if tuple(t.shape for t in pair[0].values()) in shapes]
@@ -140,9 +141,7 @@ class Bench(Worker):
             runs = [[*(partial(r, call) for r in rivals), replay] for call, replay in self.limits]
             ours, by_hand, limit = np.median(self.interleave(runs, 30), axis=0).T
             shapes = [str(tuple(next(iter(call.values())).shape)) for call, _ in self.limits]
-            result["limit"] = dict(
-                zip(shapes, zip(ours.tolist(), limit.tolist(), strict=True), strict=True)
-            )
+            result["limit"] = dict(zip_equal(shapes, zip_equal(ours.tolist(), limit.tolist())))
             result["over_limit"] = math.exp(np.log(ours / limit).mean())
             result["by_hand_over_limit"] = math.exp(np.log(by_hand / limit).mean())
         result["candidates"] = [c for build in self.status["builds"] for c in build["candidates"]]

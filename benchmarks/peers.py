@@ -18,6 +18,7 @@ from servetune.backends.onnx.graph import copy_model
 from servetune.backends.onnx.quantizing import saturates
 from servetune.backends.wrapping import open_runner
 from servetune.model.structure import to_numpy
+from servetune.versions import zip_equal
 
 Inputs = dict[str, torch.Tensor]
 Peer = Callable[[Inputs], Sequence[torch.Tensor]]
@@ -125,7 +126,7 @@ def tensorrt_peers(
         return runner
 
     wide = with_graphs(plans[0], timed)
-    statics = [with_graphs(plan, [call]) for plan, call in zip(plans[1:], exact, strict=True)]
+    statics = [with_graphs(plan, [call]) for plan, call in zip_equal(plans[1:], exact)]
     replays = [bare_replay(runner) for runner in statics]
     return lambda inputs: wide.run([inputs[name] for name in wide.input_names]), replays
 

@@ -9,7 +9,6 @@ import itertools
 import json
 import platform
 import random
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
@@ -20,6 +19,7 @@ import torch
 import transformers
 from PIL import Image, ImageOps
 
+from benchmarks.scratch import scratch_folder
 from servetune.control.demo.texts import python_prose, read_texts
 from servetune.model.identity import hardware_of
 
@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def work_folder(options: argparse.Namespace, name: str) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         folder = (options.keep or Path(scratch)).absolute() / name.replace("/", "-")
         folder.mkdir(parents=True)
         yield folder

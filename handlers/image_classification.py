@@ -53,7 +53,9 @@ class ImageClassification:
                 by_size[pixels.shape][index] = pixels
         for group in by_size.values():
             answers = self.classify(torch.cat(list(group.values())))
-            for index, answer in zip(group, answers, strict=True):
+            if len(answers) != len(group):
+                raise RuntimeError(f"the model gave {len(answers)} rows for {len(group)} images")
+            for index, answer in zip(group, answers):
                 replies[index] = json.dumps(answer)
         return replies
 
@@ -62,8 +64,8 @@ class ImageClassification:
             logits = self.model(pixel_values=pixels.to(self.device, self.dtype)).logits
             scores, picks = logits.cpu().float().softmax(-1).topk(self.top_k)
         return [
-            [{"label": self.labels[pick], "score": score} for pick, score in zip(*row, strict=True)]
-            for row in zip(picks.tolist(), scores.tolist(), strict=True)
+            [{"label": self.labels[pick], "score": score} for pick, score in zip(*row)]
+            for row in zip(picks.tolist(), scores.tolist())
         ]
 
 
@@ -71,7 +73,7 @@ def read_image(request: dict[str, Any]) -> Image.Image:
     """The upright RGB image of one request. Raises ValueError with a message for the client."""
     value = request.get("data") or request.get("body")
     remedy = f"Send the bytes of one image file ({', '.join(FORMATS)})."
-    if not isinstance(value, bytes | bytearray):
+    if not isinstance(value, (bytes, bytearray)):
         raise ValueError(f"The request holds no image. {remedy}")
     try:
         with Image.open(io.BytesIO(value), formats=FORMATS) as opened:

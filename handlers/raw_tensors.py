@@ -76,7 +76,7 @@ class RawTensors(BaseHandler):
                     refuse(next(iter(group)), f"The model rejects these inputs: {reason}")
                 continue
             parts = split(output, [rows_of(inputs) for inputs in group.values()])
-            for index, part in zip(group, parts, strict=True):
+            for index, part in zip(group, parts):
                 if index in binary:
                     context.set_response_content_type(index, "application/octet-stream")
                     replies[index] = safetensors.torch.save(flatten(part))
@@ -90,7 +90,7 @@ class RawTensors(BaseHandler):
             if is_safetensors(value):
                 inputs = safetensors.torch.load(bytes(value))
             else:
-                value = json.loads(value) if isinstance(value, bytes | bytearray | str) else value
+                value = json.loads(value) if isinstance(value, (bytes, bytearray, str)) else value
                 lists = value if isinstance(value, dict) else {"input": value}
                 default = self.dtypes.get(None, torch.float32)
                 inputs = {
@@ -124,7 +124,7 @@ class RawTensors(BaseHandler):
 
 def is_safetensors(value: Any) -> bool:
     """Such a file starts with its header's length in 8 bytes, and no JSON holds a zero byte."""
-    return isinstance(value, bytes | bytearray) and value[7:9] == b"\0{"
+    return isinstance(value, (bytes, bytearray)) and value[7:9] == b"\0{"
 
 
 def rows_of(inputs: Tensors) -> int:
@@ -139,8 +139,8 @@ def split(output: Any, rows: list[int]) -> list[Any]:
         return list(output.split(rows))
     if isinstance(output, Mapping):
         parts = split(list(output.values()), rows)
-        return [dict(zip(output, part, strict=True)) for part in parts]
-    if isinstance(output, list | tuple):
+        return [dict(zip(output, part)) for part in parts]
+    if isinstance(output, (list, tuple)):
         columns = [split(item, rows) for item in output]
         return [[column[at] for column in columns] for at in range(len(rows))]
     return [output] * len(rows)
@@ -150,7 +150,7 @@ def flatten(output: Any, name: str = "output") -> Tensors:
     """The tensors of `output` under names such as `output`, `output.0` and `output.logits`."""
     if isinstance(output, torch.Tensor):
         return {name: output.clone(memory_format=torch.contiguous_format)}
-    if not isinstance(output, Mapping | list | tuple):
+    if not isinstance(output, (Mapping, list, tuple)):
         return {}
     items = output.items() if isinstance(output, Mapping) else enumerate(output)
     return {path: t for key, item in items for path, t in flatten(item, f"{name}.{key}").items()}

@@ -114,7 +114,7 @@ def read_text(request: dict[str, Any], body_headers: dict[str, str] | None) -> s
     """The text, or the texts, of one request. Raises ValueError with a message for the client."""
     value = next((request[key] for key in ("data", "text", "body") if key in request), None)
     try:
-        if isinstance(value, bytes | bytearray):
+        if isinstance(value, (bytes, bytearray)):
             value = value.decode("utf-8-sig")
             if (body_headers or {}).get("content-type") == "application/json":
                 value = json.loads(value)

@@ -9,7 +9,6 @@ import argparse
 import logging
 import os
 import sys
-import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -19,6 +18,7 @@ import torch
 
 from benchmarks.fleet.services import BUCKET, S3Server, why_not
 from benchmarks.matrix.handlers import network
+from benchmarks.scratch import scratch_folder
 from servetune.hosts.torchserve.archives import make_archive
 from servetune.hosts.torchserve.user_handler import fresh_context, host_of
 from servetune.serving.tuner import Tuner
@@ -72,7 +72,7 @@ def main() -> None:
     torch.set_num_threads(1)
     draw, replicas = torch.Generator().manual_seed(0), []
     with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        scratch_folder() as scratch,
         S3Server(Path(scratch)) as server,
     ):
         os.environ.update(server.env)

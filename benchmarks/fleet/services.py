@@ -9,14 +9,15 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.scratch import scratch_folder
 from servetune.hosts.torchserve.client import HOST
 from servetune.hosts.torchserve.processes import Family
 from servetune.hosts.torchserve.server import free_ports, listening
+from servetune.versions import zip_equal
 
 BUCKET = "s3://fleet"
 
@@ -39,7 +40,7 @@ class S3Server:
     def __init__(self, folder: Path) -> None:
         self._folder, self._process = folder, None
         parts = [f"{p}.port{g}" for p in ("master", "volume", "filer", "s3") for g in ("", ".grpc")]
-        self._ports = dict(zip(parts, free_ports(len(parts)), strict=True))
+        self._ports = dict(zip_equal(parts, free_ports(len(parts))))
         self.env = {
             "AWS_ENDPOINT_URL": f"http://{HOST}:{self._ports['s3.port']}",
             "AWS_ACCESS_KEY_ID": "local",
@@ -109,7 +110,7 @@ def ray_cluster(folder: Path) -> Iterator[str]:
         # On a busy machine, Ray needs more than its usual 30 seconds to take a client on.
         "RAY_CLIENT_SERVER_CHECK_CHANNEL_TIMEOUT_S": "240",
     }
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short:
+    with scratch_folder("/tmp") as short:
         options = f"start --head --block --node-ip-address={HOST} --port={head} --num-cpus=1"
         options += f" --ray-client-server-port={client} --num-gpus=0 --temp-dir={short}"
         options += (

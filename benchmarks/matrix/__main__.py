@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ import torch
 from benchmarks.matrix.material import Material
 from benchmarks.matrix.row import run
 from benchmarks.matrix.rows import ROWS
+from benchmarks.scratch import scratch_folder
 from servetune.errors import ServeTuneError, one_line
 
 HEADER = "| Row | Serves | Speed-up | Gate, or why not | Failed |\n|---|---|---|---|---|"
@@ -61,7 +61,7 @@ def main() -> None:
         if lacking := row.lacks(material):
             print(f"| {row.name} | not run: it needs {lacking} | | | |", flush=True)
             continue
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        with scratch_folder() as scratch:
             folder = (options.keep or Path(scratch)).absolute() / row.name
             folder.mkdir(parents=True)
             try:

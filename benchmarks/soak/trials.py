@@ -15,6 +15,7 @@ import psutil
 from benchmarks.soak.load import CLIENTS
 from benchmarks.soak.site import WORKERS, Broken, Site, require
 from servetune.control import operations
+from servetune.versions import zip_equal
 
 STAGES = ("loading", "studying", "checking", "exporting", "fitting", "building", "racing", "gating")
 WITHDRAWN_WITHIN = 40  # requests, divided by shadow_share
@@ -43,7 +44,7 @@ def swaps(site: Site, count: int) -> str:
             looks.append([sum(w.memory_info().rss for w in workers)])
             looks[-1].append(sum(worker.num_fds() for worker in workers))
             time.sleep(0.1)
-        memory, files = map(min, zip(*looks, strict=True))
+        memory, files = map(min, zip_equal(*looks))
         return memory, files
 
     for _ in range(3):

@@ -66,7 +66,7 @@ def did_you_mean(word: object, choices: Iterable[str], cutoff: float = 0) -> str
 def one_line(error: BaseException, limit: int = 300) -> str:
     """The gist of any error, short enough for a status or a log line."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    if isinstance(error, ServeTuneError | Unreachable):
+    if isinstance(error, (ServeTuneError, Unreachable)):
         return " ".join(lines)[: 2 * limit]
     if _DISCREET.get() and _may_quote_input(error):
         return f"{type(error).__name__} at {place_of(error)}".removesuffix(" at ")[:limit]

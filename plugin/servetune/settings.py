@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
+from typing_extensions import TypeAlias
 
 from servetune.backends import DEVICES
 from servetune.data import digest
@@ -31,7 +32,7 @@ def _word(value: Any) -> Any:
 def _listed(value: Any) -> Any:
     """`auto`, one item, or items with commas between them, as well as a list."""
     items = re.split(r"[,\s]+", value.strip()) if isinstance(value, str) else value
-    if isinstance(items, list | tuple):
+    if isinstance(items, (list, tuple)):
         if not items:
             raise ValueError("expected at least one entry, or auto")
         if [_word(item) for item in items] == ["auto"]:
@@ -41,7 +42,7 @@ def _listed(value: Any) -> Any:
 
 Word = BeforeValidator(_word)
 Precision = Annotated[Literal["fp32", "fp16", "bf16", "int8", "fp8"], Word]
-Backend = Annotated[Literal[*DEVICES], Word]  # type: ignore[valid-type]
+Backend: TypeAlias = Annotated[Literal[tuple(DEVICES)], Word]  # type: ignore[valid-type]
 Kind = Annotated[Literal["scores", "labels", "embedding", "values", "exact"], Word]
 
 

@@ -21,7 +21,7 @@ def read_json(text: str | bytes, *, repeats: bool = True) -> Any:
         raise too_deep from None
     level = [data]
     for _ in range(_DEEPEST + 1):
-        parents = [item for item in level if isinstance(item, dict | list)]
+        parents = [item for item in level if isinstance(item, (dict, list))]
         level = [item for p in parents for item in (p.values() if isinstance(p, dict) else p)]
     if level:
         raise too_deep

@@ -13,7 +13,7 @@ SECTION = {"handler": "mine.py", "gate": {"min_cosine": 0.9}}
 REST = "# why\nscale: 1e3\nquoted: '1e3'\nmask: 0o17\nflag: on\ntime: 1:30\nname: Zoë\n"
 
 
-def edited(text: str | bytes) -> str:
+def edited(text):
     content = text.encode() if isinstance(text, str) else text
     return ModelConfig(content, "config.yml").with_section(SECTION).decode()
 

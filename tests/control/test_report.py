@@ -1,5 +1,4 @@
 from collections import Counter
-from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -145,5 +144,5 @@ def test_a_histogram_keeps_every_call_inside_its_frame(calls):
 def test_the_labels_of_candidates_never_overlap(losses):
     chart = charts.scatter([candidate("c", "pass", 2.0, loss).model_dump() for loss in losses])
     levels = [point.label_y for point in chart.points]
-    assert all(lower - upper > 13 for upper, lower in pairwise(levels))
+    assert all(lower - upper > 13 for upper, lower in zip(levels, levels[1:]))
     assert 0 < levels[0] <= levels[-1] <= chart.y.start

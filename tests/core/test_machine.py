@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from servetune import machine
+from servetune.versions import in_own_group
 
 MB = 10**6
 
@@ -80,7 +81,7 @@ def test_a_builder_stops_itself_when_workers_fill_the_container(
 ):
     cgroups("0::/", {"memory.max": 1000 * MB, "memory.current": 500 * MB, "memory.stat": "anon 1"})
     command = [sys.executable, "-c", BUILDER, tmp_path, str(slow_store)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as builder:
+    with subprocess.Popen(**in_own_group(command), stdout=subprocess.PIPE, text=True) as builder:
         assert builder.stdout.readline() == "building\n"
         cgroups("0::/", {"memory.current": used * MB})
         assert f"only {1000 - used} MB of its 1000 MB" in builder.stdout.read()
@@ -95,5 +96,5 @@ def test_a_builder_stops_at_the_limits_of_its_own_settings(limits, setting):
         f"import time, servetune.tuning.job.limits as p; p.enforce({limits}, print); time.sleep(10)"
     )
     command = [sys.executable, "-u", "-c", code]
-    ended = subprocess.run(command, stdout=subprocess.PIPE, text=True, process_group=0, check=False)
+    ended = subprocess.run(**in_own_group(command), stdout=subprocess.PIPE, text=True, check=False)
     assert (ended.returncode, ended.stdout.split()[-1]) == (-9, setting)

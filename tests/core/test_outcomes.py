@@ -11,6 +11,7 @@ from servetune.accuracy.decisions import decided, narrowest
 from servetune.accuracy.evidence import Evidence
 from servetune.accuracy.rules import Answer, Rule, infer_rules
 from servetune.accuracy.verdict import judge
+from servetune.versions import zip_equal
 
 
 def noise(*shape, seed=0):
@@ -110,9 +111,9 @@ def test_a_decision_changes_only_where_its_margin_is_within_the_error(seed, widt
     rule = Rule(name="logits", kind="scores", also_labels=True)
     original = noise(1 + seed % 2, width, seed=seed)
     candidate = original + 0.3 * noise(*original.shape, seed=seed + 1)
-    own = zip(decided(rule, original, original), narrowest(rule, original), strict=True)
+    own = zip_equal(decided(rule, original, original), narrowest(rule, original))
     assert all(set(found.outcomes) == set(quick[2]) for found, quick in own)
-    pairs = zip(decided(rule, original, candidate), narrowest(rule, candidate), strict=True)
+    pairs = zip_equal(decided(rule, original, candidate), narrowest(rule, candidate))
     for found, (reading, margin, _) in pairs:
         assert found.reading == reading
         assert (found.kept == (found.margins + found.errors > 0)).all()

@@ -4,9 +4,10 @@ from hypothesis import strategies as st
 
 from servetune import Profile, ServeTuneError
 from servetune.traffic.profile import tightest
+from servetune.versions import zip_equal
 
 axis = st.lists(st.integers(0, 99), min_size=3, max_size=3).map(sorted)
-ranges = st.lists(axis, min_size=1, max_size=4).map(lambda axes: tuple(zip(*axes, strict=True)))
+ranges = st.lists(axis, min_size=1, max_size=4).map(lambda axes: tuple(zip_equal(*axes)))
 profiles = st.dictionaries(st.sampled_from(["x", "a.0", "ü:1"]), ranges, min_size=1).map(Profile)
 
 

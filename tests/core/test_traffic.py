@@ -20,6 +20,7 @@ from servetune.traffic.layout import Box, Layout, find_layout
 from servetune.traffic.padding import Padding
 from servetune.traffic.reservoir import Entry
 from servetune.traffic.rows import find_mask, is_held_out, row_hashes
+from servetune.versions import zip_equal
 
 sizes = st.tuples(st.integers(1, 32), st.integers(1, 512))
 counts = st.dictionaries(sizes, st.integers(1, 1000), min_size=1, max_size=30)
@@ -100,7 +101,7 @@ small = st.tuples(st.integers(1, 3), st.integers(1, 3))
 def test_buckets_that_cover_a_box_leave_no_call_without_one(a, b, buckets, axes):
     box = Box(tuple(map(min, a, b)), a, tuple(map(max, a, b)))
     padding = Padding(layout=LAYOUT, axes=tuple(axes), buckets=(*buckets, box.max), outputs=())
-    calls = itertools.product(*(range(i, j + 1) for i, j in zip(box.min, box.max, strict=True)))
+    calls = itertools.product(*(range(i, j + 1) for i, j in zip_equal(box.min, box.max)))
     assert not padding.covers(box) or all(padding.bucket((call,)) for call in calls)
     assert padding.but(axes=LAYOUT.axes).covers(box) and not padding.but(buckets=()).covers(box)
 

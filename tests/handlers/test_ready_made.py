@@ -14,6 +14,7 @@ from PIL import Image
 from control.seeded import bert_config, save_classifier, save_tokenizer
 from servetune.hosts.torchserve.archives import make_archive, ready_made_handler
 from servetune.hosts.torchserve.server import TorchServe
+from servetune.versions import zip_equal
 
 pytestmark = pytest.mark.server
 
@@ -111,7 +112,7 @@ def test_classification_of_1_8_and_3_rows_equals_the_pipeline(server, folder):
         server, "text_classification", [requests[0], requests[1], {"text": requests[2]}, long]
     )
     answers = [reply.json() for reply in replies[:3]] + [[replies[3].json()]]
-    for texts, got in zip(requests, answers, strict=True):
+    for texts, got in zip_equal(requests, answers):
         wanted = pipeline(texts)
         assert [row["label"] for row in got] == [row["label"] for row in wanted]
         assert [row["score"] for row in got] == pytest.approx(
@@ -129,7 +130,7 @@ def test_embeddings_of_1_8_and_3_rows_do_not_depend_on_padding(server, folder):
         return mean / mean.norm()
 
     requests = [[TEXTS[0]], TEXTS * 2, TEXTS[:0:-1], ["cat " * 99]]
-    for texts, reply in zip(requests, batch(server, "text_embeddings", requests), strict=True):
+    for texts, reply in zip_equal(requests, batch(server, "text_embeddings", requests)):
         wanted = torch.stack([alone(text) for text in texts])
         torch.testing.assert_close(torch.tensor(reply.json()), wanted, atol=1e-3, rtol=0)
 
@@ -164,7 +165,7 @@ def test_images_of_any_size_and_mode_equal_the_pipeline(server, folder):
         image_file(2, mode="L"),
         image_file(3, mode="RGBA"),
     ]
-    for file, reply in zip(files, batch(server, "image_classification", files), strict=True):
+    for file, reply in zip_equal(files, batch(server, "image_classification", files)):
         wanted = pipeline(Image.open(io.BytesIO(file)), top_k=3)
         assert {row["label"]: row["score"] for row in reply.json()} == pytest.approx(
             {row["label"]: row["score"] for row in wanted}, abs=1e-3
@@ -193,7 +194,7 @@ def test_tensors_of_1_8_and_3_rows_share_a_call_and_get_their_own_rows(server, t
     bodies = [ids[0].tolist(), ids[1].tolist(), safetensors.torch.save({"input": ids[2]})]
     replies = batch(server, "raw_tensors", [*bodies, {"ids": [[4]], "scale": [[2]]}])
 
-    for given, reply in zip(ids[:2], replies, strict=False):
+    for given, reply in zip(ids[:2], replies):
         torch.testing.assert_close(torch.tensor(reply.json()["rows"]), table[given].sum(1))
         assert reply.json()["batch"] == [12] * len(given)
     binary = safetensors.torch.load(replies[2].body)

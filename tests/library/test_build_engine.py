@@ -154,7 +154,7 @@ def test_an_input_that_the_gate_cannot_hold_is_built_without_it(tmp_path, out, k
 
 def test_nan_infinity_and_1e30_among_the_batches(mlp, out):
     feeds = toys.mlp_feeds(50)
-    for feed, value in zip(feeds, (np.nan, np.inf, 1e30), strict=False):
+    for feed, value in zip(feeds, (np.nan, np.inf, 1e30)):
         feed["x"][0, 0] = value
     result = build_engine(mlp, out, precision="int8", calibration=CalibrationSet.from_feeds(feeds))
     assert result.verdict == "pass"

@@ -14,6 +14,7 @@ from servetune.backends.onnx.joining import join_products
 from servetune.backends.tensorrt.build import build_plan
 from servetune.backends.tensorrt.convert import convert
 from servetune.backends.tensorrt.sharing import share_weights
+from servetune.versions import zip_equal
 
 WIDTH = 64
 X = np.random.default_rng(1).normal(size=(2, 4, WIDTH)).astype(np.float32)
@@ -71,7 +72,7 @@ def test_the_answers_are_the_same(tmp_path_factory, branches, tied):
     feed = {name: data.view(np.float32).reshape(WIDTH, -1) for name, data in stored.items()}
     found = onnxruntime.InferenceSession(bare).run(None, {"x": X} | feed)
     expected = onnxruntime.InferenceSession(source).run(None, {"x": X})
-    for a, b in zip(found, expected, strict=True):
+    for a, b in zip_equal(found, expected):
         np.testing.assert_allclose(a, b, atol=1e-4)
 
 

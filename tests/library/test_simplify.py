@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 from servetune.backends.onnx.simplify import simplify
+from servetune.versions import zip_equal
 
 LENGTH = WIDTH = 4  # equal, so that a mistaken axis raises no error
 DRAW = np.random.default_rng(0)
@@ -68,7 +69,7 @@ def test_the_answers_are_the_same(tmp_path_factory, steps, axis, index, also):
     narrowed = source.with_name("narrowed.onnx")
     assert simplify(source, narrowed) == narrowed.exists()
     if narrowed.exists():
-        for found, expected in zip(answers(narrowed), answers(source), strict=True):
+        for found, expected in zip_equal(answers(narrowed), answers(source)):
             np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
 
 

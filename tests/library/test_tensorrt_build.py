@@ -1,10 +1,10 @@
 """Real TensorRT engines. TensorRT-RTX builds them with no GPU."""
 
+import importlib
 import importlib.metadata
 import os
 import re
 import sys
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import Mock
@@ -30,7 +30,8 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:Use Deprecated in TensorRT"),
 ]
 ROWS = Profile().add("x", (1, 64), (8, 64), (32, 64))
-PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+TOML = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")
+PROJECT = TOML.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 
 

@@ -8,6 +8,8 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
+from servetune.versions import zip_equal
+
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
@@ -107,7 +109,7 @@ def text_feed(length, size=2, seed=0, ids=(1, 100)):
     mask = np.ones((size, length), np.int64)
     mask[-1, length // 2 + 1 :] = 0
     tokens = np.random.default_rng([seed, length]).integers(*ids, (size, length))
-    return dict(zip(TEXT_INPUTS, (tokens * mask, mask, np.zeros_like(mask)), strict=True))
+    return dict(zip_equal(TEXT_INPUTS, (tokens * mask, mask, np.zeros_like(mask))))
 
 
 def text_feeds(repeats=1, size=2):

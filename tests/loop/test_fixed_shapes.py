@@ -14,6 +14,7 @@ from servetune.tuning.original.module import Original
 from servetune.tuning.served.maker import ServedMaker
 from servetune.tuning.shapes import buckets
 from servetune.tuning.shapes.proved import ProvedShapes
+from servetune.versions import zip_equal
 from support.rig import candidates
 
 
@@ -71,9 +72,7 @@ def test_no_shape_is_one_that_the_original_cannot_run(rig, tried, monkeypatch):
     monkeypatch.setattr(buckets, "_FIRST_PLANS", 1)
     worker = rig("Text")
     shapes = itertools.cycle([(2, 16), (2, 16), (2, 40), (5, 16)])
-    worker.tune(
-        make=lambda: worker.make_call(**dict(zip(("batch", "length"), next(shapes), strict=True)))
-    )
+    worker.tune(make=lambda: worker.make_call(**dict(zip_equal(("batch", "length"), next(shapes)))))
     assert all(math.prod(bucket) <= 100 for padding in tried.values() for bucket in padding.buckets)
     assert tried["fp32+pad"].buckets == ((2, 16), (2, 40), (5, 16))
 

@@ -17,6 +17,7 @@ from servetune.backends.wrapping import open_runner
 from servetune.traffic.drift import NOT_FINITE, OUTSIDE_RANGE
 from servetune.traffic.layout import Layout
 from servetune.traffic.padding import Padding
+from servetune.versions import zip_equal
 
 DIMS = ("batch", "length")
 PADDING = Padding(
@@ -97,7 +98,7 @@ def test_padded_calls_from_many_threads_leave_no_trace_in_each_other(model, draw
     calls = [make_call(*one) for one in drawn]
     with ThreadPoolExecutor(3) as pool:
         answers = list(pool.map(runner.run, calls))
-    for (x, mask), (each, mean, total) in zip(calls, answers, strict=True):
+    for (x, mask), (each, mean, total) in zip_equal(calls, answers):
         torch.testing.assert_close(each, x.log())
         torch.testing.assert_close(mean, (x * mask).sum(1, True) / mask.sum(1, True))
         assert each.is_contiguous() and each.untyped_storage().nbytes() == each.nbytes

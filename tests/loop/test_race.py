@@ -11,6 +11,7 @@ from servetune.backends.runner import Declined
 from servetune.traffic.reservoir import Entry
 from servetune.tuning.judging import race
 from servetune.tuning.original.samples import Call, Samples
+from servetune.versions import zip_equal
 
 
 class Track:
@@ -46,7 +47,7 @@ def test_a_call_that_an_engine_declines_costs_it_the_originals_time(monkeypatch)
 def test_contenders_take_turns_at_going_first_with_the_workers_threads(monkeypatch):
     track, usual = Track(monkeypatch, [1] * 8), torch.get_num_threads()
     race.Race(track.samples, [track.contender("a", 1), track.contender("b", 1)], usual + 1)
-    names, threads = zip(*track.runs, strict=True)
+    names, threads = zip_equal(*track.runs)
     laps = [names[start : start + 3] for start in range(0, len(names), 3)]
     assert all(sorted(lap) == ["a", "b", "original"] for lap in laps)
     assert min(Counter(lap[0] for lap in laps)[name] for name in laps[0]) > 0.3 * len(laps)

@@ -17,6 +17,7 @@ from servetune.serving.tuner import Tuner
 from servetune.tuning.builder import run_tasks
 from servetune.tuning.job.journal import Journal
 from servetune.tuning.pipeline import Pipeline
+from servetune.versions import zip_equal
 from support import zoo
 
 HANDLER = """
@@ -118,7 +119,7 @@ class Rig:
             expected = self.plain(*twin_args, **twin_kwargs)
         found = self.call(*args, **kwargs)
         assert type(found) is type(expected)
-        for a, b in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+        for a, b in zip_equal(tree_leaves(found), tree_leaves(expected)):
             torch.testing.assert_close(a, b, atol=tolerance, rtol=tolerance, equal_nan=True)
         return self.answered_by
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from servetune.accuracy.decisions import TOSS_UP, Decided, decided, label_logits
 from servetune.accuracy.rules import Answer, Rule
+from servetune.versions import zip_equal
 
 
 class Cost(NamedTuple):
@@ -84,12 +85,12 @@ def distances(
     gate: corners and spot checks.
     """
     result = []
-    for rule, a, b in zip(rules, original.outputs, candidate, strict=True):
+    for rule, a, b in zip_equal(rules, original.outputs, candidate):
         if fault(rule, a, b):
             result.append(np.inf)
             continue
         masks = [None] * len(a) if original.mask is None else original.mask
-        rows = [compare_row(rule, *row).costs for row in zip(a, b, masks, strict=True)]
+        rows = [compare_row(rule, *row).costs for row in zip_equal(a, b, masks)]
         found = [cost.value for row in rows for k, cost in row.items() if k in DISTANCES]
         result.append(float(max(found) if worst else np.median(found)) if found else 0.0)
     return result

@@ -13,6 +13,7 @@ from servetune.accuracy.decisions import Decided
 from servetune.accuracy.neighbours import Pool
 from servetune.accuracy.outcomes import Record, mean_of
 from servetune.accuracy.rules import Answer, Rule
+from servetune.versions import zip_equal
 
 Metric = Callable[[dict[str, np.ndarray], dict[str, np.ndarray]], float]
 """A user's own cost of one row, from the original's and the candidate's outputs by name."""
@@ -90,7 +91,7 @@ class Evidence(BaseModel):
         An engine that serves comes with the `expected` error of each reading: a decision that
         changes within it is not lost to its outcome. Its neighbours are not sought.
         """
-        outputs = list(zip(rules, original.outputs, candidate, strict=True))
+        outputs = list(zip_equal(rules, original.outputs, candidate))
         faults = [found for output in outputs if (found := fault(*output))]
         if faults:
             self.fault = self.fault or faults[0]
@@ -144,7 +145,7 @@ class Evidence(BaseModel):
         found, index, sizes = np.unique(outcomes, return_inverse=True, return_counts=True)
         columns = lost, margins, np.maximum(-errors, 0), np.abs(errors)
         means = [(np.bincount(index, column, len(found)) / sizes).tolist() for column in columns]
-        for outcome, gone, margin, harm, error in zip(found.tolist(), *means, strict=True):
+        for outcome, gone, margin, harm, error in zip_equal(found.tolist(), *means):
             if outcome in records or len(records) < _MOST_OUTCOMES:
                 row = Record(1, gone, margin, harm, harm**2, error)
                 records[outcome] = records.get(outcome, Record()).plus(row)

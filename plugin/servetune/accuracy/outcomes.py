@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from servetune.accuracy.decisions import FEW, TOSS_UP, is_label_reading, outcome_name
+from servetune.versions import zip_equal
 
 Finding = tuple[Literal["refuse", "undecided"], str]
 
@@ -41,7 +42,7 @@ class Record(NamedTuple):
     """The most that a row's margin has changed, in either direction."""
 
     def plus(self, other: Record) -> Record:
-        sums = (a + b for a, b in zip(self[1:-1], other[1:-1], strict=True))
+        sums = (a + b for a, b in zip_equal(self[1:-1], other[1:-1]))
         return Record(self.rows + other.rows, *sums, error=max(self.error, other.error))  # type: ignore[misc]
 
 

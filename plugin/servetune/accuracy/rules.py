@@ -10,6 +10,7 @@ import numpy as np
 
 from servetune.data import Data
 from servetune.errors import Untunable, did_you_mean
+from servetune.versions import zip_equal
 
 Kind = Literal["scores", "labels", "embedding", "values", "exact", "unclear"]
 Squash = Literal["softmax", "sigmoid"]
@@ -92,14 +93,12 @@ def _rule(
     arrays = [answer.outputs[index] for answer in answers]
     masks = [answer.mask for answer in answers]
     rank = arrays[0].ndim
-    masked = all(
-        m is not None and a.shape[:2] == m.shape for a, m in zip(arrays, masks, strict=True)
-    )
+    masked = all(m is not None and a.shape[:2] == m.shape for a, m in zip_equal(arrays, masks))
     if arrays[0].dtype.kind != "f":
         return Rule(name=name, kind="exact", masked=masked)
 
     axis = 1 if rank >= 4 and not masked else -1
-    real = [a[m] for a, m in zip(arrays, masks, strict=True)] if masked else arrays
+    real = [a[m] for a, m in zip_equal(arrays, masks)] if masked else arrays
     columns = _columns(real, axis, over_positions=masked and rank == 2)
     width = columns.shape[1]
     chooses = rank >= 2 and (width > 1 or arrays[0].shape[axis] > 1)

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from servetune.errors import Untunable
+from servetune.versions import zip_equal
 
 if TYPE_CHECKING:
     from servetune.backends.interface import Backend
@@ -38,4 +39,4 @@ def usable(device: str, wanted: Collection[str] | None = None) -> list[Backend]:
         raise Untunable(what, f"Add {' or '.join(names)}.", "setting", "backends")
     if refusals[0] and all(refusals):
         raise Untunable(refusals[0].what, refusals[0].remedy, "backend", chosen[0].name)
-    return [backend for backend, refusal in zip(chosen, refusals, strict=True) if not refusal]
+    return [backend for backend, refusal in zip_equal(chosen, refusals) if not refusal]

@@ -14,6 +14,7 @@ from servetune.backends.runner import CLOSED, CpuEngine, Declined, Limits, Runne
 from servetune.traffic.drift import NOT_FINITE, OUTSIDE_RANGE
 from servetune.traffic.layout import Shapes
 from servetune.traffic.padding import Padding
+from servetune.versions import zip_equal
 
 _SMALL = 128  # up to this many values, Python's own min and max beat NumPy's
 
@@ -39,7 +40,7 @@ class Guarded(Runner):
             inputs = padded(inputs, seat.bucket, self._padding.mask, self._limits)
         arrays = [tensor.numpy() for tensor in inputs]
         if self._limits is not None:
-            for array, (low, high) in zip(arrays, self._limits, strict=True):
+            for array, (low, high) in zip_equal(arrays, self._limits):
                 if not _within(array, low, high):
                     raise Declined(OUTSIDE_RANGE)
         outputs = engine.run(arrays)

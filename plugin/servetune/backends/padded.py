@@ -12,6 +12,7 @@ from servetune.backends.runner import Limits
 from servetune.traffic.counts import MAX_SHAPES
 from servetune.traffic.layout import Shapes
 from servetune.traffic.padding import Padding
+from servetune.versions import zip_equal
 
 
 class Seat(NamedTuple):
@@ -22,7 +23,7 @@ class Seat(NamedTuple):
 
     def own(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         """Views of the call's part. An output with no window, as the saturation, stays whole."""
-        cut = [tensor[window] for tensor, window in zip(outputs, self.windows, strict=False)]
+        cut = [tensor[window] for tensor, window in zip(outputs, self.windows)]
         return [*cut, *outputs[len(cut) :]]
 
 
@@ -55,8 +56,8 @@ def padded(
     inputs: Sequence[Tensor], shapes: Shapes, mask: int | None, limits: Limits | None = None
 ) -> list[Tensor]:
     """New tensors of these shapes, each cut or padded."""
-    buffers = [tensor.new_empty(shape) for tensor, shape in zip(inputs, shapes, strict=True)]
+    buffers = [tensor.new_empty(shape) for tensor, shape in zip_equal(inputs, shapes)]
     blank(buffers, mask, limits)
-    for buffer, tensor in zip(buffers, inputs, strict=True):
+    for buffer, tensor in zip_equal(buffers, inputs):
         corner(buffer, tensor.shape).copy_(corner(tensor, buffer.shape))
     return buffers

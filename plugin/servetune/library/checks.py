@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Union
 
 import torch
 
@@ -17,7 +18,7 @@ from servetune.settings import GateSettings
 from servetune.tuning.calibration.conform import CalibrationLimits
 from servetune.tuning.calibration.sets import CalibrationSet
 
-StrPath = str | os.PathLike[str]
+StrPath = Union[str, os.PathLike[str]]
 
 AUTO = "auto"
 

@@ -27,6 +27,7 @@ from servetune.traffic.signature import Signature
 from servetune.tuning.calibration import holdout
 from servetune.tuning.calibration.sets import CalibrationSet
 from servetune.tuning.original.samples import Call, Samples
+from servetune.versions import zip_equal
 
 _KEPT_ANSWERS = 2**28
 _CLASSIFIER = re.compile(r"(^|\.)(classifier|fc|heads?|logits|score)(\.\w+)?\.(weight|bias)$")
@@ -65,10 +66,10 @@ class Unguarded(LoadedRoute):
         self.route = route
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        runner, named = self.runner, dict(zip(self.route.signature.names, inputs, strict=True))
+        runner, named = self.runner, dict(zip_equal(self.route.signature.names, inputs))
         with _running(f"A batch of {_shapes(inputs)} does not run in the engine"):
             outputs = runner.run([named[name] for name in runner.input_names])
-        found = dict(zip(runner.output_names, outputs, strict=True))
+        found = dict(zip_equal(runner.output_names, outputs))
         return [found[rule.name].cpu() for rule in self.route.outputs.rules]
 
 
@@ -114,7 +115,7 @@ class Batches(Samples):
 
         def read(index: int) -> graph.Feed:
             arrays = (tensor.numpy() for tensor in holdout.take(*chosen[index], fixed_batch))
-            return dict(zip(self.signature.names, arrays, strict=True))
+            return dict(zip_equal(self.signature.names, arrays))
 
         return CalibrationSet(len(chosen), read)
 

@@ -25,6 +25,7 @@ from servetune.traffic.reservoir import select
 from servetune.tuning.original.recording import read_calls, screened
 from servetune.tuning.shapes.proved import GRAPH_FILE
 from servetune.tuning.shapes.resize import tiled
+from servetune.versions import zip_equal
 
 _MOST_CALLS = 512  # what `servetune build` reads by default
 _MOST_ROWS = 4096
@@ -70,7 +71,7 @@ def write_samples(
     if not calls:
         raise Conflict(f"{model.name} has no recorded samples. Send it some traffic.")
     inputs = [call.inputs for call in screened(calls)[0]]
-    feeds = [dict(zip(envelope.layout.inputs, map(to_numpy, each), strict=True)) for each in inputs]
+    feeds = [dict(zip_equal(envelope.layout.inputs, map(to_numpy, each))) for each in inputs]
     mix = expected_mix(traffic.counts().values()) or dict(Counter(call.shapes for call in calls))
     boxes = fit_boxes(envelope.layout.points(mix), envelope.boxes[-1], _PROFILES)
     profiles = [profile.to_dict() for profile in envelope.but(boxes=tuple(boxes)).profiles]
@@ -103,10 +104,8 @@ def _write_for_modelopt(folder: Path, export: Export, inputs: Sequence[Sequence[
     layout = export.envelope.layout
     shapes = layout.shapes(export.envelope.boxes[-1].opt)
     steps = [tiled(call, shapes) for call in inputs[:_MOST_JOINED]]
-    columns = zip(*([np.atleast_1d(to_numpy(t)) for t in step] for step in steps), strict=True)
-    _save(
-        folder / "modelopt.npz", dict(zip(layout.inputs, map(np.concatenate, columns), strict=True))
-    )
-    named = zip(layout.inputs, shapes, strict=True)
+    columns = zip_equal(*([np.atleast_1d(to_numpy(t)) for t in step] for step in steps))
+    _save(folder / "modelopt.npz", dict(zip_equal(layout.inputs, map(np.concatenate, columns))))
+    named = zip_equal(layout.inputs, shapes)
     text = ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in named if shape)
     (folder / "modelopt-shapes.txt").write_text(text + "\n")

@@ -160,8 +160,8 @@ def same(a: Any, b: Any, depth: int = 4) -> bool:
         return type(a) in (int, float) and type(b) in (int, float) and a == b
     if isinstance(a, dict):
         return same([*a.items()], [*b.items()], depth)
-    if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(same(x, y, depth - 1) for x, y in zip(a, b, strict=False))
+    if isinstance(a, (list, tuple)):
+        return len(a) == len(b) and all(same(x, y, depth - 1) for x, y in zip(a, b))
     return isinstance(a, (*_BY_VALUE, torch.device)) and a == b
 
 
@@ -176,7 +176,7 @@ def _is_switch(name: str, value: Any) -> bool:
 
 def _held_in(value: object, kind: type[_T]) -> list[tuple[object, _T]]:
     """The items of that kind, with their keys, if the value is a plain container."""
-    if not isinstance(value, dict | list | tuple):
+    if not isinstance(value, (dict, list, tuple)):
         return []
     items = list(value.items() if isinstance(value, dict) else enumerate(value))
     return [(key, item) for key, item in items if isinstance(item, kind)]
@@ -195,7 +195,7 @@ def _mark(value: object) -> tuple[int, int] | None:
             if len(items) + len(item) > _MOST_ITEMS:
                 return None
             items += list(item.values() if type(item) is dict else item)
-    plain = [item for item in items if isinstance(item, bool | int | float | str)]
+    plain = [item for item in items if isinstance(item, (bool, int, float, str))]
     return (len(items), zlib.crc32(repr(plain).encode())) if plain else None
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from servetune.store.manifests import Cut
 from servetune.traffic.layout import Layout
 from servetune.traffic.rows import has_trailing_padding
+from servetune.versions import zip_equal
 
 
 class Cutter:
@@ -59,8 +60,7 @@ class Cutter:
             if self._cut.axis in dims:
                 short = outputs[index]
                 shape = [
-                    length if d == self._cut.axis else s
-                    for d, s in zip(dims, short.shape, strict=True)
+                    length if d == self._cut.axis else s for d, s in zip_equal(dims, short.shape)
                 ]
                 outputs[index] = short.new_zeros(shape)
                 outputs[index][tuple(map(slice, short.shape))] = short

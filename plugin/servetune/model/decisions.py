@@ -13,6 +13,7 @@ from torch import Tensor
 from servetune.accuracy.decisions import narrowest
 from servetune.accuracy.rules import Rule
 from servetune.store.manifests import Outputs
+from servetune.versions import zip_equal
 
 _MOST_SCORES = 2**17  # in one output. Among that many decisions some are always close
 
@@ -60,7 +61,7 @@ class Decisions:
 
     def read(self, fetched: Sequence[Tensor | None]) -> Seen:
         mask, least, clearance, outcomes = fetched[0], math.inf, math.inf, []
-        for (_, rule), tensor in zip(self._rules, fetched[1:], strict=True):
+        for (_, rule), tensor in zip_equal(self._rules, fetched[1:]):
             if tensor is None:
                 continue
             array = tensor.numpy(force=True)

@@ -46,7 +46,7 @@ def _reachable(roots: Iterable[object]) -> Iterator[tuple[str, nn.Module]]:
         seen.add(id(value))
         name = ".".join(path) or "handler"
         if issubclass(type(value), nn.Module) and isinstance(value, nn.Module):
-            if isinstance(value, nn.ModuleList | nn.ModuleDict):
+            if isinstance(value, (nn.ModuleList, nn.ModuleDict)):
                 queue.extend(((*path, key), child) for key, child in value.named_children())
             elif (weights(value) or _is_frozen(value)) and name not in paths:
                 paths.add(name)
@@ -63,11 +63,11 @@ def _is_frozen(module: nn.Module) -> bool:
 
 def _members(value: object, is_root: bool) -> Iterable[tuple[object, object]]:
     kind = type(value)
-    if issubclass(kind, type | FunctionType | torch.Tensor | ModuleType) and not is_root:
+    if issubclass(kind, (type, FunctionType, torch.Tensor, ModuleType)) and not is_root:
         return ()
     if isinstance(value, dict):
         return list(itertools.islice(value.items(), _BREADTH))
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return enumerate(value)
     members = getattr(value, "__dict__", None)
     return [(k, v) for k, v in list(members.items()) if k[:2] != "__"] if members else ()

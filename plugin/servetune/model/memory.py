@@ -16,7 +16,7 @@ class TooLittleMemory(ServeTuneError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    known = isinstance(error, MemoryError | torch.OutOfMemoryError | TooLittleMemory)
+    known = isinstance(error, (MemoryError, torch.OutOfMemoryError, TooLittleMemory))
     return known or names_lack_of_memory(str(error))
 
 

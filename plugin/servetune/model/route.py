@@ -24,6 +24,7 @@ from servetune.traffic.counts import MAX_SHAPES
 from servetune.traffic.drift import OUTSIDE_PROFILES, SATURATED
 from servetune.traffic.layout import Shapes
 from servetune.traffic.rows import has_trailing_padding
+from servetune.versions import zip_equal
 
 ODD_MASK = "a mask of a kind that was not proved"
 
@@ -110,7 +111,7 @@ class LoadedRoute:
 
     def _row_by_row(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
         calls = ([t[row : row + 1] if t.ndim else t for t in inputs] for row in range(rows))
-        return [torch.cat(parts) for parts in zip(*map(self.runner.run, calls), strict=True)]
+        return [torch.cat(parts) for parts in zip_equal(*map(self.runner.run, calls))]
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return self.run(inputs, tuple([tensor.shape for tensor in inputs]))
@@ -131,7 +132,7 @@ class LoadedRoute:
         for example in self.route.envelope.examples():
             inputs = [
                 torch.full(shape, value, dtype=dtype, device=self.device)
-                for (shape, value), dtype in zip(example, dtypes, strict=True)
+                for (shape, value), dtype in zip_equal(example, dtypes)
             ]
             with contextlib.suppress(Declined):
                 self(inputs)

@@ -16,7 +16,7 @@ import json
 import sys
 from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Union
 
 import numpy as np
 import torch
@@ -25,11 +25,12 @@ from torch import Tensor
 from servetune.data import digest
 from servetune.errors import Untunable
 from servetune.traffic.profile import input_name
+from servetune.versions import zip_equal
 
 TENSOR, CONSTANT, OPAQUE = "tensor", "constant", "opaque"
 SEQUENCE, MAPPING, FIELDS = "sequence", "mapping", "fields"
 Node = tuple[Any, ...]
-Path = tuple[str | int, ...]
+Path = tuple[Union[str, int], ...]
 
 _PLAIN = frozenset({type(None), bool, int, float})
 _LONGEST_OPTION = 24  # a longer string is content, and content is never recorded as text
@@ -44,7 +45,7 @@ def flatten(value: Any, tensors: list[Tensor], subclasses: bool = False) -> Node
         return TENSOR, value.dtype, value.ndim, value.device
     if kind in _PLAIN or (kind is str and len(value) <= _LONGEST_OPTION and value.isidentifier()):
         return CONSTANT, kind, value
-    if isinstance(value, dict | UserDict) and len(value) <= _MOST_CHILDREN:
+    if isinstance(value, (dict, UserDict)) and len(value) <= _MOST_CHILDREN:
         keys = tuple(value)
         if all(type(key) in (str, int) for key in keys):
             children = tuple([flatten(item, tensors, subclasses) for item in value.values()])
@@ -83,7 +84,7 @@ def build(node: Node, tensors: Iterator[Tensor]) -> Any:
     children = [build(child, tensors) for child in node[2]]
     if tag == SEQUENCE:
         return kind(*children) if hasattr(kind, "_fields") else kind(children)
-    items = dict(zip(node[3], children, strict=True))
+    items = dict(zip_equal(node[3], children))
     return kind(**items) if hasattr(kind, "__dataclass_fields__") else kind(items)
 
 
@@ -93,7 +94,7 @@ def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
         yield path, node
         return
     keys = node[3] if node[0] != SEQUENCE else getattr(node[1], "_fields", range(len(node[2])))
-    for key, child in zip(keys, node[2], strict=True):
+    for key, child in zip_equal(keys, node[2]):
         yield from leaves(child, (*path, key))
 
 
@@ -188,7 +189,7 @@ def revive(described: Sequence[Any], device: torch.device) -> Node:
     kind: Any = sys.modules.get(module)
     for part in name.split("."):
         kind = getattr(kind, part, None)
-    container = isinstance(kind, type) and issubclass(kind, tuple | list | dict | UserDict)
+    container = isinstance(kind, type) and issubclass(kind, (tuple, list, dict, UserDict))
     if not (container or dataclasses.is_dataclass(kind)):
         what = f"The module takes a {name}, which the handler's initialize does not load."
         raise Untunable(what, "Import that class at the top of the handler.")

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from servetune.versions import zip_equal
+
 
 class _Deferred(torch.autograd.Function):
     @staticmethod
@@ -25,9 +27,7 @@ class _Deferred(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         higher_order = torch.is_grad_enabled()
         with torch.enable_grad():
-            pairs = [
-                (o, g) for o, g in zip(ctx.replay(), gradients, strict=True) if o.requires_grad
-            ]
+            pairs = [(o, g) for o, g in zip_equal(ctx.replay(), gradients) if o.requires_grad]
             found = torch.autograd.grad(
                 [output for output, _ in pairs],
                 ctx.parameters,

@@ -53,7 +53,7 @@ def counted(beat: Heartbeat, worker: Interception) -> Heartbeat:
         problem=worker.board.off,
         refusal=worker.refusal,
         faults=dict(worker.board.faults.counts),
-        calls=passed.total() + sum(state.calls for state in states),
+        calls=sum(passed.values()) + sum(state.calls for state in states),
         engine_calls=sum(state.engine_calls for state in states),
         fallbacks=dict(sum((Counter(dict(state.fallbacks)) for state in states), passed)),
     )
@@ -75,7 +75,7 @@ def refused(
         found = _REPLACED
     elif len(lasting) == len(interceptors):
         found = lasting[0]
-    elif blocked.total() > beat.calls / 2:
+    elif sum(blocked.values()) > beat.calls / 2:
         found = blocked.most_common(1)[0][0]
     else:
         return beat

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from servetune.machine import BUILDER_NICENESS
 from servetune.policy import Job, back_off
+from servetune.versions import in_own_group
 
 _LOG_BYTES = 4 * 2**20
 
@@ -59,14 +60,13 @@ class Launcher:
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_TRUNC if too_long else 0)
         with open(os.open(log, flags, 0o600), "ab") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", f"servetune.tuning.{program}"],
+                # A group, not a session: the scheduler ignores niceness between sessions.
+                **in_own_group([sys.executable, "-u", "-m", f"servetune.tuning.{program}"]),
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 cwd=log.parent,
                 env=job.environment(),
-                # A group, not a session: the scheduler ignores niceness between sessions.
-                process_group=0,
             )
         with contextlib.suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, self._process.pid, BUILDER_NICENESS)

@@ -12,7 +12,7 @@ from servetune.serving.faults import Faults
 from servetune.serving.stopwatch import Lap, Stopwatch
 
 
-@dataclass(slots=True)
+@dataclass
 class Request:
     announce: Callable[[str], None] | None = None
     """Told the id of an engine that has answered."""

@@ -6,7 +6,7 @@ import contextlib
 import os
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Union
 from urllib.parse import quote, unquote
 
 import platformdirs
@@ -20,7 +20,7 @@ from servetune.store.s3 import S3Blobs
 from servetune.store.target import TargetStore
 from servetune.store.traffic import TrafficStore
 
-Home = Path | str
+Home = Union[Path, str]
 """A folder, or an s3:// URL."""
 
 

@@ -192,5 +192,8 @@ def _holds(path: Path, checksum: str) -> bool:
 
 
 def _sha256(path: Path) -> str:
+    found = hashlib.sha256()
     with path.open("rb", buffering=0) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(2**18):
+            found.update(block)
+    return found.hexdigest()

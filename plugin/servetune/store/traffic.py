@@ -9,6 +9,7 @@ from servetune.store.documents import Documents
 from servetune.traffic.counts import ShapeCounts
 from servetune.traffic.reservoir import Entry
 from servetune.traffic.signature import Signature
+from servetune.versions import zip_equal
 
 
 class TrafficStore:
@@ -33,7 +34,7 @@ class TrafficStore:
         return self._documents.blobs.get(f"{self.prefix}/samples/{entry.name}")
 
     def samples(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, bytes | None]]:
-        return zip(entries, read_all(self._documents.blobs, self.sample, entries), strict=True)
+        return zip_equal(entries, read_all(self._documents.blobs, self.sample, entries))
 
     def put_sample(self, entry: Entry, data: bytes) -> None:
         self._documents.writable().put(f"{self.prefix}/samples/{entry.name}", data)

@@ -51,20 +51,20 @@ def holds(condition: str, sizes: Mapping[str, int]) -> bool:
 
 
 def _value(node: ast.expr, sizes: Mapping[str, int]) -> Any:
-    match node:
-        case ast.Constant(value=int() | float() as value):
-            return value
-        case ast.Name(id=name):
-            return sizes[name]
-        case ast.UnaryOp(op=op, operand=operand):
-            return _OPERATORS[type(op)](_value(operand, sizes))
-        case (
-            ast.BinOp(left=left, op=operation, right=right)
-            | ast.Compare(left=left, ops=[operation], comparators=[right])
-        ):
-            return _OPERATORS[type(operation)](_value(left, sizes), _value(right, sizes))
-        case ast.BoolOp(op=junction, values=values):
-            return (all if isinstance(junction, ast.And) else any)(_value(v, sizes) for v in values)
-        case ast.Call(func=function, args=arguments):
-            return _FUNCTIONS[ast.unparse(function)](*(_value(a, sizes) for a in arguments))
+    if isinstance(node, ast.Constant) and isinstance(node.value, (int, float)):
+        return node.value
+    if isinstance(node, ast.Name):
+        return sizes[node.id]
+    if isinstance(node, ast.UnaryOp):
+        return _OPERATORS[type(node.op)](_value(node.operand, sizes))
+    if isinstance(node, ast.BinOp):
+        return _OPERATORS[type(node.op)](_value(node.left, sizes), _value(node.right, sizes))
+    if isinstance(node, ast.Compare) and len(node.ops) == 1:
+        compare = _OPERATORS[type(node.ops[0])]
+        return compare(_value(node.left, sizes), _value(node.comparators[0], sizes))
+    if isinstance(node, ast.BoolOp):
+        junction = all if isinstance(node.op, ast.And) else any
+        return junction(_value(value, sizes) for value in node.values)
+    if isinstance(node, ast.Call):
+        return _FUNCTIONS[ast.unparse(node.func)](*(_value(a, sizes) for a in node.args))
     raise ValueError(ast.dump(node))

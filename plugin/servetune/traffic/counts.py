@@ -40,7 +40,7 @@ def expected_mix(workers: Iterable[ShapeCounts], horizon: float = 600) -> dict[S
     total = merge(worker.total for worker in workers)
     mix: dict[Shapes, float] = {}
     for counts, weight in ((recent, _RECENT_WEIGHT), (total, 1 - _RECENT_WEIGHT)):
-        calls = counts.total()
+        calls = sum(counts.values())
         for shapes, count in counts.items():
             mix[shapes] = mix.get(shapes, 0.0) + weight * count / calls
     return mix

@@ -6,6 +6,7 @@ from servetune.data import Data
 from servetune.traffic.conditions import holds
 from servetune.traffic.layout import Box, Layout, Shapes, Sizes
 from servetune.traffic.profile import Profile
+from servetune.versions import zip_equal
 
 
 class Envelope(Data):
@@ -25,17 +26,17 @@ class Envelope(Data):
         """A call for each profile: every input's shape, and a value that the guards allow in it."""
         values = [min(max(1, low), high) for low, high in self.limits]
         calls = {self.layout.shapes(box.opt) for box in self.boxes}
-        return [list(zip(shapes, values, strict=True)) for shapes in calls]
+        return [list(zip_equal(shapes, values)) for shapes in calls]
 
     def admits(self, shapes: Shapes) -> bool:
         sizes = self.layout.sizes(shapes)
         if sizes is None:
             return False
         wide = self.boxes[-1]
-        inside = all(a <= s <= b for a, s, b in zip(wide.min, sizes, wide.max, strict=True))
+        inside = all(a <= s <= b for a, s, b in zip_equal(wide.min, sizes, wide.max))
         return inside and self.meets_conditions(sizes)
 
     def meets_conditions(self, sizes: Sizes) -> bool:
         # torch.export reasons about sizes from 2 up. Size 1 is in a profile only if it was tried.
-        named = {axis: max(2, size) for axis, size in zip(self.layout.axes, sizes, strict=True)}
+        named = {axis: max(2, size) for axis, size in zip_equal(self.layout.axes, sizes)}
         return all(holds(condition, named) for condition in self.conditions)

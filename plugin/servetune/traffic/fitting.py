@@ -12,6 +12,7 @@ import numpy as np
 from servetune.errors import ServeTuneError
 from servetune.traffic.layout import BATCH, Box, Layout, Shapes, Sizes, find_layout
 from servetune.traffic.profile import Profile
+from servetune.versions import zip_equal
 
 Points = Mapping[Sizes, float]
 
@@ -59,14 +60,14 @@ def wide_box(layout: Layout, points: Points, covering: float = 0.999) -> Box:
     least = _quantile(points, 0.0)
     high = [
         max(2 * size, _WIDE_BATCH if axis == BATCH else 1)
-        for axis, size in zip(layout.axes, _quantile(points, covering), strict=True)
+        for axis, size in zip_equal(layout.axes, _quantile(points, covering))
     ]
     return Box(tuple(min(1, size) for size in least), _quantile(points, 0.5), tuple(high))
 
 
 def clip(sizes: Iterable[float], box: Box) -> Sizes:
     """The nearest sizes inside the box."""
-    return tuple(int(min(max(s, a), b)) for s, a, b in zip(sizes, box.min, box.max, strict=True))
+    return tuple(int(min(max(s, a), b)) for s, a, b in zip_equal(sizes, box.min, box.max))
 
 
 def fit_boxes(points: Points, wide: Box, limit: int) -> list[Box]:
@@ -88,11 +89,11 @@ def fit_boxes(points: Points, wide: Box, limit: int) -> list[Box]:
 
 def _around(cluster: Points, wide: Box) -> Box:
     low, high = _quantile(cluster, 0.005), _quantile(cluster, 0.995)
-    room = [1 if a == b else _HEADROOM for a, b in zip(low, high, strict=True)]
+    room = [1 if a == b else _HEADROOM for a, b in zip_equal(low, high)]
     return Box(
-        clip((size / r for size, r in zip(low, room, strict=True)), wide),
+        clip((size / r for size, r in zip_equal(low, room)), wide),
         _quantile(cluster, 0.5),
-        clip((math.ceil(size * r) for size, r in zip(high, room, strict=True)), wide),
+        clip((math.ceil(size * r) for size, r in zip_equal(high, room)), wide),
     )
 
 
@@ -117,7 +118,7 @@ def _best_split(cluster: Points, total: float) -> tuple[float, list[Points]]:
     whole = _scatter(cluster)
     for axis in range(len(next(iter(cluster)))):
         values = sorted({sizes[axis] for sizes in cluster})
-        gaps = sorted(itertools.pairwise(values), key=lambda pair: pair[0] / pair[1])
+        gaps = sorted(zip(values, values[1:]), key=lambda pair: pair[0] / pair[1])
         for edge in {*values[:: len(values) // 16 + 1], *(low for low, _ in gaps[:4])}:
             halves: list[Points] = [
                 {sizes: n for sizes, n in cluster.items() if (sizes[axis] <= edge) == lower}
@@ -185,11 +186,11 @@ def _grid(points: Points, wide: Box, steps: Sequence[int | None]) -> list[Sizes]
     """The most frequent sizes of the axes that cannot be padded, each with many of the others."""
     kinds: defaultdict[Sizes, float] = defaultdict(float)
     for sizes, weight in points.items():
-        kinds[tuple(0 if step else size for size, step in zip(sizes, steps, strict=True))] += weight
+        kinds[tuple(0 if step else size for size, step in zip_equal(sizes, steps))] += weight
     frequent = sorted(kinds, key=lambda kind: -kinds[kind])[:_GRID_KINDS]
     per_axis = max(2, int((_GRID_LIMIT / len(frequent)) ** (1 / max(1, sum(map(bool, steps))))))
     choices = []
-    for column, step, high in zip(zip(*points, strict=True), steps, wide.max, strict=True):
+    for column, step, high in zip_equal(zip_equal(*points), steps, wide.max):
         values = sorted(set(column) if step else {0})
         if step and len(values) > 1:
             values = sorted({min(high, -(-size // step) * step) for size in values})

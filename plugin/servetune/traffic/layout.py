@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
 from servetune.data import Data
 from servetune.traffic.profile import Profile, Shape
+from servetune.versions import zip_equal
 
 Shapes = tuple[Shape, ...]
 """The shape of every input of one call."""
 Sizes = tuple[int, ...]
 """The size of every varying axis of one call."""
-Dims = tuple[int | str, ...]
+Dims = tuple[Union[int, str], ...]
 """A shape in which a varying axis stands by its name."""
 
 BATCH = "batch"
@@ -40,17 +41,17 @@ class Layout(Data):
     def sizes(self, shapes: Sequence[Sequence[int]]) -> Sizes | None:
         """The sizes of the axes, or None if `shapes` breaks a fixed size or a tie."""
         found: dict[str, int] = {}
-        for dims, shape in zip(self.inputs.values(), shapes, strict=True):
+        for dims, shape in zip_equal(self.inputs.values(), shapes):
             if len(dims) != len(shape):
                 return None
-            for dim, size in zip(dims, shape, strict=True):
+            for dim, size in zip_equal(dims, shape):
                 if size != (found.setdefault(dim, size) if isinstance(dim, str) else dim):
                     return None
         return tuple(found.values())
 
     def shapes(self, sizes: Sizes) -> Shapes:
         """The inverse of `sizes`."""
-        named = dict(zip(self.axes, sizes, strict=True))
+        named = dict(zip_equal(self.axes, sizes))
         return tuple(
             tuple(named[dim] if isinstance(dim, str) else dim for dim in dims)
             for dims in self.inputs.values()
@@ -62,9 +63,7 @@ class Layout(Data):
         return {sizes: count for sizes, count in found if sizes is not None and count > 0}
 
     def profile(self, box: Box) -> Profile:
-        return Profile(
-            dict(zip(self.inputs, zip(*map(self.shapes, box), strict=True), strict=True))
-        )
+        return Profile(dict(zip_equal(self.inputs, zip_equal(*map(self.shapes, box)))))
 
     def fixed(self, sizes: Mapping[str, int]) -> Layout:
         """This layout with some axes no longer varying."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from servetune.data import Data
 from servetune.traffic.layout import Box, Dims, Layout, Shapes, Sizes
+from servetune.versions import zip_equal
 
 
 class Padding(Data):
@@ -26,7 +27,7 @@ class Padding(Data):
         if sizes is None:
             return None
         for bucket in self.buckets:
-            pairs = zip(self.layout.axes, sizes, bucket, strict=True)
+            pairs = zip_equal(self.layout.axes, sizes, bucket)
             if all(
                 size == room or (size < room and axis in self.axes) for axis, size, room in pairs
             ):
@@ -37,12 +38,12 @@ class Padding(Data):
         """Whether every call inside `box` has a bucket."""
         return box.max in self.buckets and all(
             low == high or axis in self.axes
-            for axis, low, high in zip(self.layout.axes, box.min, box.max, strict=True)
+            for axis, low, high in zip_equal(self.layout.axes, box.min, box.max)
         )
 
     def windows(self, shapes: Shapes) -> Sequence[tuple[slice, ...]]:
         """For each output, the part that belongs to a call of these shapes."""
-        sizes = dict(zip(self.layout.axes, self.layout.sizes(shapes) or (), strict=True))
+        sizes = dict(zip_equal(self.layout.axes, self.layout.sizes(shapes) or ()))
         return [
             tuple(
                 slice(sizes[dim] if isinstance(dim, str) and dim in self.axes else None)

@@ -7,13 +7,14 @@ import math
 import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Union
 
 from servetune.errors import ServeTuneError
 from servetune.strict_json import read_json
+from servetune.versions import zip_equal
 
 Shape = tuple[int, ...]
-InputKey = str | int | tuple[str | int, ...]
+InputKey = Union[str, int, tuple[Union[str, int], ...]]
 
 
 class ShapeRange(NamedTuple):
@@ -62,7 +63,7 @@ class Profile(Mapping[str, ShapeRange]):
             shape = shapes.get(name)
             if shape is None or len(shape) != len(low):
                 return False
-            if not all(a <= size <= b for a, size, b in zip(low, shape, high, strict=True)):
+            if not all(a <= size <= b for a, size, b in zip_equal(low, shape, high)):
                 return False
         return True
 
@@ -153,9 +154,7 @@ def tightest(profiles: Iterable[Profile], shapes: Mapping[str, Sequence[int]]) -
 
 
 def _breadth(profile: Profile) -> int:
-    return sum(
-        math.prod(b - a + 1 for a, b in zip(r.min, r.max, strict=True)) for r in profile.values()
-    )
+    return sum(math.prod(b - a + 1 for a, b in zip_equal(r.min, r.max)) for r in profile.values())
 
 
 def _checked(name: str, shapes: Sequence[Sequence[int]]) -> ShapeRange:
@@ -171,7 +170,7 @@ def _checked(name: str, shapes: Sequence[Sequence[int]]) -> ShapeRange:
     found = f"Profile input {name!r} has min {low}, opt {opt} and max {high}"
     if not len(low) == len(opt) == len(high):
         raise ServeTuneError(f"{found}. Give all three the same number of axes.")
-    for axis, (a, b, c) in enumerate(zip(low, opt, high, strict=True)):
+    for axis, (a, b, c) in enumerate(zip_equal(low, opt, high)):
         if not 0 <= a <= b <= c:
             raise ServeTuneError(f"{found}. Make 0 <= min <= opt <= max on axis {axis}.")
     return ShapeRange(low, opt, high)

@@ -73,4 +73,4 @@ def _hash(arrays: Sequence[np.ndarray]) -> int:
     for array in arrays:
         hasher.update(repr(array.shape).encode())
         hasher.update(np.ascontiguousarray(array).data)
-    return int.from_bytes(hasher.digest()[:6])
+    return int.from_bytes(hasher.digest()[:6], "big")

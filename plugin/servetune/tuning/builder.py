@@ -98,7 +98,7 @@ def _concluding(journal: Journal, signature: str | None = None) -> Iterator[None
         journal.abandon("skipped", f"The build was skipped: {error}", False, signature)
     except Exception as error:
         log.exception("The build failed.")
-        passing = isinstance(error, OSError | ServeTuneError) or is_out_of_memory(error)
+        passing = isinstance(error, (OSError, ServeTuneError)) or is_out_of_memory(error)
         final = journal.is_last_try and not passing
         journal.abandon("failed", f"The build failed: {one_line(error)}", final, signature)
 

@@ -19,6 +19,7 @@ from servetune.policy import Job
 from servetune.store.store import ModelStore, Store
 from servetune.tuning.job import model_folder
 from servetune.tuning.job.journal import Journal, new_lease
+from servetune.versions import in_own_group, python_module
 
 _RETRIES = 2
 _POLL = 2.0
@@ -121,10 +122,9 @@ def build_here(text: str) -> None:
             "Use an s3:// store, or a folder that both mount at the same path."
         )
     subprocess.run(
-        [sys.executable, "-P", "-u", "-m", "servetune.tuning.builder"],
+        **in_own_group(python_module("servetune.tuning.builder")),
         input=job.model_dump_json().encode(),
         env=job.environment(),
-        process_group=0,
         check=True,
     )
 

@@ -22,6 +22,7 @@ from servetune.data import Data
 from servetune.errors import ServeTuneError, discreet, one_line
 from servetune.machine import settle
 from servetune.store.manifests import Route
+from servetune.versions import python_module, zip_equal
 
 _ERROR = "error.txt"
 
@@ -39,7 +40,7 @@ class Trial(Data):
 def run_trial(trial: Trial) -> None:
     """Carry out the order. Raises ServeTuneError, saying what went wrong."""
     ended = subprocess.run(
-        [sys.executable, "-P", "-u", "-m", __name__],
+        python_module(__name__),
         input=trial.model_dump_json().encode(),
         check=False,
     )
@@ -55,7 +56,7 @@ def _run_on_cpu(trial: Trial, route: Route) -> None:
     engine = backends.get(trial.backend).load(trial.order.engine, "cpu", trial.order.threads)
     for example in route.envelope.examples():
         if route.envelope.admits(tuple(shape for shape, _ in example)):
-            pairs = zip(example, trial.dtypes, strict=True)
+            pairs = zip_equal(example, trial.dtypes)
             engine.run([np.full(*filled, dtype) for filled, dtype in pairs])
 
 

@@ -15,6 +15,7 @@ from servetune.backends.padded import Seat, blank, corner
 from servetune.backends.runner import Limits
 from servetune.errors import ServeTuneError, one_line
 from servetune.traffic.layout import Shapes
+from servetune.versions import zip_equal
 
 ALIGNMENT = 256
 
@@ -111,8 +112,8 @@ def _packed(
     shapes: Shapes, dtypes: Sequence[torch.dtype], device: torch.device
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """Tensors in one block of memory, so that one copy resets them all."""
-    sizes = [math.prod(shape) * t.itemsize for shape, t in zip(shapes, dtypes, strict=True)]
+    sizes = [math.prod(shape) * t.itemsize for shape, t in zip_equal(shapes, dtypes)]
     rooms = [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes]
     memory = torch.zeros(sum(rooms), dtype=torch.uint8, device=device)
-    parts = zip(memory.split(rooms), sizes, dtypes, shapes, strict=True)
+    parts = zip_equal(memory.split(rooms), sizes, dtypes, shapes)
     return memory, [part[:size].view(dtype).view(shape) for part, size, dtype, shape in parts]

@@ -9,6 +9,7 @@ import torch
 
 from servetune.backends.runner import Declined, Limits
 from servetune.traffic.drift import NOT_FINITE, OUTSIDE_RANGE
+from servetune.versions import zip_equal
 
 _SLOT = 16  # bytes for one tensor's minimum and maximum
 _FINITE = (-sys.float_info.max, sys.float_info.max, NOT_FINITE)
@@ -26,7 +27,7 @@ class Extremes:
         bounds += [_FINITE] * (len(dtypes) - len(limits))
         self._slots = []
         self._checks = []
-        for index, (dtype, bound) in enumerate(zip(dtypes, bounds, strict=True)):
+        for index, (dtype, bound) in enumerate(zip_equal(dtypes, bounds)):
             there, here = (
                 buffer[index * _SLOT : (index + 1) * _SLOT].view(_REDUCED_AS.get(dtype, dtype))[:2]
                 for buffer in (self._device, self._host)
@@ -36,7 +37,7 @@ class Extremes:
 
     def measure(self, tensors: Sequence[torch.Tensor], first: int = 0) -> None:
         """Enqueue the reductions. NaN propagates through them."""
-        for tensor, slot in zip(tensors, self._slots[first:], strict=False):
+        for tensor, slot in zip(tensors, self._slots[first:]):
             if tensor.numel():
                 torch.aminmax(tensor.to(slot[0].dtype), out=slot)
 

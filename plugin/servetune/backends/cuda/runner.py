@@ -111,7 +111,7 @@ class CudaRunner:
         if not engine.takes(shapes):
             raise Declined(OUTSIDE_PROFILES)
         _remember(self._sightings, shapes, self._sightings[shapes] + 1)
-        pairs = zip(inputs, engine.dtypes, strict=False)
+        pairs = zip(inputs, engine.dtypes)
         bound = [_bindable(tensor, dtype, engine.device) for tensor, dtype in pairs]
         outputs = engine.enqueue(bound, shapes, stream)
         if self._extremes:

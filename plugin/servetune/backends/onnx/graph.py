@@ -18,6 +18,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 from onnx.external_data_helper import load_external_data_for_model, uses_external_data
 
 from servetune.errors import ServeTuneError, one_line
+from servetune.versions import zip_equal
 
 Feed = dict[str, np.ndarray]
 Ranges = Mapping[str, tuple[float, float]]
@@ -42,7 +43,7 @@ class TensorSpec(NamedTuple):
         if self.shape is None:
             return True
         return len(shape) == len(self.shape) and all(
-            size in (None, found) for size, found in zip(self.shape, shape, strict=True)
+            size in (None, found) for size, found in zip_equal(self.shape, shape)
         )
 
     def shape_text(self) -> str:

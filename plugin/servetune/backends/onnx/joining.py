@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from servetune.backends.onnx import graph
 from servetune.backends.onnx.editing import Editor, dims, editing
+from servetune.versions import zip_equal
 
 _Chain = list[ir.Node]
 """A MatMul, then perhaps the Add of a bias, then perhaps a Reshape and a Transpose into heads."""
@@ -64,7 +65,7 @@ def _groups(main: ir.Graph) -> list[list[_Chain]]:
 def _join(editor: Editor, chains: list[_Chain]) -> None:
     editor.before = first = chains[0][0]
     flowing, axis, width = first.inputs[0], -1, first.inputs[1].shape[1]
-    for step in zip(*chains, strict=True):
+    for step in zip_equal(*chains):
         operator, name = step[0].op_type, f"{step[0].outputs[0].name}_joined"
         if operator == "Transpose":
             flowing = editor.add(operator, flowing, name=name, perm=_HEADS_FIRST)
@@ -79,5 +80,5 @@ def _join(editor: Editor, chains: list[_Chain]) -> None:
     widths = editor.constant(np.full(len(chains), width, np.int64), f"{name}_widths")
     split = editor.add("Split", flowing, widths, name=f"{name}_split", axis=axis).producer()
     split.resize_outputs(len(chains))
-    for chain, part in zip(chains, split.outputs, strict=True):
+    for chain, part in zip_equal(chains, split.outputs):
         editor.replace(chain[-1].outputs[0], part)

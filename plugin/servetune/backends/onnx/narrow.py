@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from servetune.backends.onnx.editing import Editor, dims
+from servetune.versions import zip_equal
 
 _ELEMENTWISE = frozenset(
     {"Add", "Cast", "Div", "Erf", "Gelu", "Identity", "Mul", "Relu", "Sigmoid", "Sub", "Tanh"}
@@ -43,7 +44,7 @@ def _region(main: ir.Graph, pick: ir.Node, axis: int) -> list[ir.Node]:
             return has_positions(node.inputs[0]) and ranks[1] == 2
         last = node.attributes.get_int("axis", -1) in (-1, 2)
         known = node.op_type in _ELEMENTWISE or (node.op_type == "LayerNormalization" and last)
-        pairs = zip(node.inputs, ranks, strict=True)
+        pairs = zip_equal(node.inputs, ranks)
         return known and all(has_positions(value) or rank in (0, 1) for value, rank in pairs)
 
     region = {pick}

@@ -18,6 +18,7 @@ from servetune.backends import SATURATION
 from servetune.backends.onnx import graph
 from servetune.backends.onnx.editing import Editor, dims, editing, maker
 from servetune.errors import ServeTuneError
+from servetune.versions import zip_equal
 
 _ENDS: dict[int, tuple[int, int]] = {
     TensorProto.UINT8: (0, 255),
@@ -47,11 +48,11 @@ def add_guard(path: Path, fused: bool) -> None:
         watched = [entry for node in nodes for entry in _watch(editor, node, fused)]
         if not watched:
             return
-        means, ends, steps = zip(*watched, strict=True)
+        means, ends, steps = zip_equal(*watched)
         past = editor.add(
-            "Sub", editor.add("Concat", *means, axis=0), editor.constant(np.float32(ends))
+            "Sub", editor.add("Concat", *means, axis=0), editor.constant(np.array(ends, np.float32))
         )
-        result = editor.add("Div", past, editor.constant(np.float32(steps)))
+        result = editor.add("Div", past, editor.constant(np.array(steps, np.float32)))
         result.name, result.dtype, result.shape = (
             SATURATION,
             ir.DataType.FLOAT,

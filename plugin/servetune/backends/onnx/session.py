@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
+from servetune.versions import zip_equal
+
 
 class Session:
     """See `CpuEngine`."""
@@ -18,7 +20,7 @@ class Session:
         self.output_names: Sequence[str] = [value.name for value in session.get_outputs()]
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        feed = dict(zip(self.input_names, inputs, strict=True))
+        feed = dict(zip_equal(self.input_names, inputs))
         # ONNX Runtime's arrays may lie in its arena, or in an input that is passed through.
         return [array.copy() for array in self._session.run(self.output_names, feed)]
 

@@ -25,7 +25,13 @@ def check() -> Iterator[Finding]:
     session.run(None, {"x": np.ones(1, np.float32)})
 
     found = f"onnxruntime {onnxruntime.__version__}"
-    owners = sorted(set(importlib.metadata.packages_distributions().get("onnxruntime", ())))
+    owners = sorted(
+        {
+            found.metadata["Name"]
+            for found in importlib.metadata.distributions()
+            if "\nonnxruntime/__init__.py," in "\n" + (found.read_text("RECORD") or "")
+        }
+    )
     if len(owners) > 1:
         remedy = f"Run: pip uninstall {' '.join(owners)}; then install one of them."
         yield Finding(SUBJECT, "warning", f"{' and '.join(owners)} share one folder", remedy)

@@ -14,6 +14,7 @@ from servetune.backends.cuda.streams import streams_of
 from servetune.backends.tensorrt.library import describe, is_rtx, logger, trt
 from servetune.errors import ServeTuneError
 from servetune.traffic.profile import Profile
+from servetune.versions import zip_equal
 
 _KERNEL_CACHE = ".kernels"
 
@@ -135,7 +136,7 @@ class LoadedEngine:
         self, context: trt.IExecutionContext, inputs: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
         """Point the context at contiguous `inputs` and at new outputs, which are returned."""
-        for name, tensor in zip(self.inputs, inputs, strict=True):
+        for name, tensor in zip_equal(self.inputs, inputs):
             if not context.set_input_shape(name, tuple(tensor.shape)):
                 raise ServeTuneError(f"TensorRT rejects shape {tuple(tensor.shape)} for {name}.")
             context.set_tensor_address(name, tensor.data_ptr())

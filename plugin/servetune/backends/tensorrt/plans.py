@@ -14,6 +14,7 @@ from servetune.backends.tensorrt.library import is_rtx, trt
 from servetune.traffic.counts import MAX_SHAPES
 from servetune.traffic.layout import Shapes
 from servetune.traffic.profile import tightest
+from servetune.versions import zip_equal
 
 
 class Plans:
@@ -31,14 +32,14 @@ class Plans:
         self._contexts: dict[int, trt.IExecutionContext] = {}
         names, profiles = first.inputs, [plan.profiles[index] for plan, index in self._owners]
         self._profile_for = functools.lru_cache(MAX_SHAPES)(
-            lambda shapes: tightest(profiles, dict(zip(names, shapes, strict=True)))
+            lambda shapes: tightest(profiles, dict(zip_equal(names, shapes)))
         )
 
     def prepare(self, fixed: Collection[Shapes]) -> None:
         """A profile that is just one fixed shape needs no context besides that of its binding."""
         plain = {}
         for number, (plan, index) in enumerate(self._owners):
-            least, _, most = zip(*plan.profiles[index].values(), strict=True)
+            least, _, most = zip_equal(*plan.profiles[index].values())
             if least != most or most not in fixed:
                 plain[number] = plan, index
         needed = max([1, *(plan.scratch_bytes(index) for plan, index in plain.values())])

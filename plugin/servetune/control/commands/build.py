@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Optional
 
 import typer
 from pydantic import TypeAdapter, ValidationError
@@ -38,53 +38,53 @@ def build(
     ] = "auto",
     precision: Annotated[str, _option(None, "fp32, fp16, bf16, int8 or fp8.")] = "fp32",
     candidate: Annotated[
-        str | None, _option(None, "In place of a precision: int8-smoothed, say. auto races all.")
+        Optional[str], _option(None, "In place of a precision: int8-smoothed, say. auto races all.")
     ] = None,
-    save_onnx: Annotated[Path | None, _option(None, "Also write the converted graph.")] = None,
+    save_onnx: Annotated[Optional[Path], _option(None, "Also write the converted graph.")] = None,
     keep_float: Annotated[
-        list[str] | None, _option(None, "A node to leave in float. Repeatable.", metavar="NODE")
+        Optional[list[str]], _option(None, "A node to leave in float. Repeatable.", metavar="NODE")
     ] = None,
-    threads: Annotated[int | None, _option(None, "For calibration and the gate.", min=1)] = None,
+    threads: Annotated[Optional[int], _option(None, "For calibration and the gate.", min=1)] = None,
     calibration: Annotated[
-        Path | None, _option(_DATA, "A folder of batches, or one .npz or .npy file to cut up.")
+        Optional[Path], _option(_DATA, "A folder of batches, or one .npz or .npy file to cut up.")
     ] = None,
     random_data: Annotated[
         bool, _option(_DATA, "Calibrate on random data, for trials of speed.", "--random")
     ] = False,
     shapes: Annotated[
-        str | None, _option(_DATA, "Of a step of one file, or of random data: x:2x3x64x64,t:1.")
+        Optional[str], _option(_DATA, "Of a step of one file, or of random data: x:2x3x64x64,t:1.")
     ] = None,
     cast: Annotated[
-        list[str] | None,
+        Optional[list[str]],
         _option(_DATA, "An input to cast to the model's dtype. Repeatable.", metavar="INPUT"),
     ] = None,
     method: Annotated[str, _option(_DATA, "max, entropy or percentile.")] = "max",
     percentile: Annotated[float, _option(_DATA, "For the percentile method.")] = 99.99,
     calibration_cache: Annotated[
-        Path | None, _option(_DATA, "Take the scales from this TensorRT calibration cache.")
+        Optional[Path], _option(_DATA, "Take the scales from this TensorRT calibration cache.")
     ] = None,
-    save_cache: Annotated[Path | None, _option(_DATA, "Write a calibration cache.")] = None,
+    save_cache: Annotated[Optional[Path], _option(_DATA, "Write a calibration cache.")] = None,
     validation: Annotated[
-        Path | None, _option(_GATE, "Data for the gate, in place of held-out calibration rows.")
+        Optional[Path], _option(_GATE, "Data for the gate, in place of held-out calibration rows.")
     ] = None,
     gate: Annotated[
-        list[str] | None,
+        Optional[list[str]],
         _option(_GATE, "Such as min_cosine=0.995 or outputs.y=scores.", metavar="KEY=VALUE"),
     ] = None,
     no_gate: Annotated[bool, _option(_GATE, "Do not run the gate.", "--no-gate")] = False,
     profile: Annotated[
-        list[str] | None,
+        Optional[list[str]],
         _option(_TENSORRT, "A JSON file, or NAME:MIN:OPT:MAX,... as in x:1x8:1x32:8x128."),
     ] = None,
-    workspace: Annotated[str | None, _option(_TENSORRT, "Such as 2GiB.", metavar="SIZE")] = None,
-    optimization_level: Annotated[int | None, _option(_TENSORRT, "From 0 to 5.")] = None,
+    workspace: Annotated[Optional[str], _option(_TENSORRT, "Such as 2GiB.", metavar="SIZE")] = None,
+    optimization_level: Annotated[Optional[int], _option(_TENSORRT, "From 0 to 5.")] = None,
     hardware_compatibility: Annotated[
-        str | None, _option(_TENSORRT, "none, ampere_plus or same_compute_capability.")
+        Optional[str], _option(_TENSORRT, "none, ampere_plus or same_compute_capability.")
     ] = None,
-    tf32: Annotated[bool | None, _option(_TENSORRT, "Allow TF32.", "--tf32/--no-tf32")] = None,
-    timing_cache: Annotated[Path | None, _option(_TENSORRT, "Read, then written.")] = None,
+    tf32: Annotated[Optional[bool], _option(_TENSORRT, "Allow TF32.", "--tf32/--no-tf32")] = None,
+    timing_cache: Annotated[Optional[Path], _option(_TENSORRT, "Read, then written.")] = None,
     architecture: Annotated[
-        list[str] | None, _option(_TENSORRT, "A GPU to build for, such as sm89. Repeatable.")
+        Optional[list[str]], _option(_TENSORRT, "A GPU to build for, such as sm89. Repeatable.")
     ] = None,
     max_batches: Annotated[int, _option(_LIMITS, "Files in a folder.", min=1)] = 512,
     max_batch_bytes: Annotated[str, _option(_LIMITS, "Of a file, unpacked.")] = "128MiB",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Optional
 
 import typer
 
@@ -33,7 +33,7 @@ def reload(model: Model, timeout: Timeout = operations.TIMEOUT) -> None:
 def rollback(
     model: Model,
     signature: Annotated[
-        str | None, typer.Option(metavar="ID", help="Only this signature's route; see status.")
+        Optional[str], typer.Option(metavar="ID", help="Only this signature's route; see status.")
     ] = None,
     timeout: Timeout = operations.TIMEOUT,
 ) -> None:
@@ -44,7 +44,8 @@ def rollback(
 def pin(
     model: Model,
     engine: Annotated[
-        str | None, typer.Argument(help="An engine id or 'original'; by default the latest engine.")
+        Optional[str],
+        typer.Argument(help="An engine id or 'original'; by default the latest engine."),
     ] = None,
     timeout: Timeout = operations.TIMEOUT,
 ) -> None:
@@ -71,7 +72,7 @@ def purge(
 def report(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="NAME, or NAME/VERSION.")],
     output: Annotated[
-        Path | None,
+        Optional[Path],
         typer.Option("--output", "-o", metavar="FILE", help="By default, MODEL-report.html."),
     ] = None,
 ) -> None:
@@ -86,7 +87,7 @@ def samples(
     model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
     signature: Annotated[
-        str | None, typer.Option(help="Which signature, by id; by default the busiest.")
+        Optional[str], typer.Option(help="Which signature, by id; by default the busiest.")
     ] = None,
 ) -> None:
     """Write a served model's calibration set, profiles and ONNX graph, for offline tools."""
@@ -100,7 +101,7 @@ def bake(
     model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="A .mar, .tar.gz or folder.")],
     archive: Annotated[
-        Path | None, typer.Option(help="The archive that is served, if no worker runs here.")
+        Optional[Path], typer.Option(help="The archive that is served, if no worker runs here.")
     ] = None,
 ) -> None:
     """Write an archive that starts tuned: it holds the current engine, and no samples."""

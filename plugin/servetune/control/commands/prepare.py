@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Optional
 
 import typer
 
@@ -18,7 +18,7 @@ DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 Assignments = Annotated[
-    list[str] | None,
+    Optional[list[str]],
     typer.Option(
         "--set", metavar="KEY=VALUE", help="A setting, such as gate.min_cosine=0.995. Repeatable."
     ),
@@ -30,7 +30,7 @@ def demo(
         str, typer.Option(help="A text classifier or encoder: a Hugging Face name, or a folder.")
     ] = DEFAULT_MODEL,
     traffic: Annotated[
-        Path | None,
+        Optional[Path],
         typer.Option(
             metavar="FILE",
             help="Texts to send: one a line, or a CSV or TSV table, with labels if you have them. "
@@ -39,7 +39,7 @@ def demo(
     ] = None,
     assignments: Assignments = None,
     keep: Annotated[
-        Path | None,
+        Optional[Path],
         typer.Option(metavar="DIR", help="A new folder for the archives, logs, store and report."),
     ] = None,
     timeout: Annotated[

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Optional
 
 import typer
 from rich.console import Console
@@ -32,7 +32,7 @@ _ENGINES = {"id": "Stored engine", "label": "Kind", "speedup": "Speed-up", "stat
 
 def status(
     model: Annotated[
-        str | None, typer.Argument(help="NAME or NAME/VERSION; by default all.")
+        Optional[str], typer.Argument(help="NAME or NAME/VERSION; by default all.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:

@@ -23,6 +23,7 @@ from servetune.hosts.torchserve.java import find_java, frontend_jar, java_remedy
 from servetune.settings import Settings
 from servetune.store.s3 import PROBE
 from servetune.store.store import Store
+from servetune.versions import python_module
 
 _TIMEOUT = 300
 
@@ -84,7 +85,7 @@ def check_runtimes() -> Iterator[Finding]:
 
 
 def check_in_child(module: ModuleType) -> Iterator[Finding]:
-    command = [sys.executable, "-P", "-m", runtimes.__name__, module.__name__]
+    command = [*python_module(runtimes.__name__), module.__name__]
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from servetune.traffic.layout import Shapes
+from servetune.versions import zip_equal
 
 WIDTH, LEFT, RIGHT = 760, 64, 620
 _BINS = 80
@@ -61,13 +62,13 @@ def find_axes(
 ) -> list[Axis]:
     """The axes that vary in the traffic or in a profile, or else the first, the busiest first."""
     axes: dict[object, Axis] = {}
-    for index, (name, shape) in enumerate(zip(names, next(iter(counts), ()), strict=False)):
+    for index, (name, shape) in enumerate(zip(names, next(iter(counts), ()))):
         for dim in range(len(shape)):
             sizes = tuple(shapes[index][dim] for shapes in counts)
             corners = [profile[name] for profile in profiles if name in profile]
             ranges = tuple((c["min"][dim], c["opt"][dim], c["max"][dim]) for c in corners)
             calls: Counter[int] = Counter()
-            for size, count in zip(sizes, counts.values(), strict=True):
+            for size, count in zip_equal(sizes, counts.values()):
                 calls[size] += count
             axis = axes.setdefault((sizes, ranges), Axis([], calls, ranges))
             axis.names.append(f"{name}[{dim}]")

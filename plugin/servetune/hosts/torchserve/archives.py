@@ -28,6 +28,7 @@ from servetune.hosts.torchserve.archive_forms import (
 from servetune.hosts.torchserve.model_config import ModelConfig, apply_overrides
 from servetune.settings import SECTION
 from servetune.strict_json import read_json
+from servetune.versions import python_module
 
 ENTRY = "servetune_handler.py"
 _CONFIG = "model-config.yaml"
@@ -99,7 +100,7 @@ def wrap_members(
         section = config.settings(section).model_dump(exclude_unset=True)
     if not _is_entry(model["handler"]):
         named = section.get("handler")
-        if not isinstance(named, str | None):
+        if not isinstance(named, (str, type(None))):
             config.settings({"handler": named})
         if named not in (None, model["handler"]) and "handler" not in overrides:
             notes.append(
@@ -241,7 +242,7 @@ def make_archive(
         options["export-path"] = str(draft.parent.absolute())
         search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         done = subprocess.run(
-            [sys.executable, "-P", "-m", "model_archiver.model_packaging"]
+            python_module("model_archiver.model_packaging")
             + [f"--{option}={value}" for option, value in options.items()],
             cwd=links,
             env={**os.environ, "TMPDIR": str(temp), "PYTHONPATH": search_path},

@@ -44,7 +44,7 @@ class Client(threading.local):
         sent = dict(self._headers)
         if isinstance(body, str):
             body, sent["content-type"] = body.encode(), "text/plain"
-        elif isinstance(body, bytes | bytearray):
+        elif isinstance(body, (bytes, bytearray)):
             sent["content-type"] = "application/octet-stream"
         elif body is not None:
             body, sent["content-type"] = json.dumps(body).encode(), "application/json"

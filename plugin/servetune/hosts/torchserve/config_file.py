@@ -39,7 +39,7 @@ class ConfigFile:
         with strict_yaml.explained(name, self.text):
             root = strict_yaml.compose(self.text)
             values = yaml.safe_load(self.text)
-            if not isinstance(values, dict | None):
+            if not isinstance(values, (dict, type(None))):
                 raise ServeTuneError(
                     f"{name} holds a {type(values).__name__}, but a model config is a mapping. "
                     "Write one 'key: value' a line, with a space after the colon."

@@ -10,6 +10,7 @@ from servetune.hosts.torchserve.reporter import Reporter
 from servetune.hosts.torchserve.user_handler import host_of, start_handler
 from servetune.serving.tuner import Tuner
 from servetune.store.manifests import ORIGINAL
+from servetune.versions import zip_equal
 
 HEADER = "X-ServeTune-Engine"
 
@@ -54,7 +55,7 @@ class TunedHandler:
             answers = self._part(data, context, others, self._predict)
             if not isinstance(answers, list) or len(answers) != len(others):
                 return answers
-            replies = dict(zip(others, answers, strict=True))
+            replies = dict(zip_equal(others, answers))
         description = self._part(data, context, [describing.index(True)], self._describe)
         return [replies.get(index, description) for index in range(len(data))]
 

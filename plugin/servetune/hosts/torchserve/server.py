@@ -12,15 +12,16 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
 from urllib.parse import quote, urlencode
 
 import psutil
+from typing_extensions import Self
 
 from servetune.errors import ServeTuneError
 from servetune.hosts.torchserve.client import HOST, Client, Reply
 from servetune.hosts.torchserve.java import find_java
 from servetune.hosts.torchserve.processes import Family, exit_on_signals
+from servetune.versions import zip_equal
 
 _PORTS = ("inference", "management", "metrics", "grpc_inference", "grpc_management")
 _PROPERTIES = {
@@ -154,7 +155,7 @@ class TorchServe:
         env = self._environment(self._temp)
         find_java(env=env)
 
-        self.ports = dict(zip(_PORTS, free_ports(len(_PORTS)), strict=True))
+        self.ports = dict(zip_equal(_PORTS, free_ports(len(_PORTS))))
         properties: dict[str, str] = {}
         for name, port in self.ports.items():
             if name.startswith("grpc"):

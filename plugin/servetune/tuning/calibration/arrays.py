@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from typing import Union
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from servetune.errors import ServeTuneError
 from servetune.traffic.profile import Shape
 from servetune.tuning.calibration.conform import Inputs, check_rows
 
-Shapes = str | Mapping[str, Sequence[int]] | None
+Shapes = Union[str, Mapping[str, Sequence[int]], None]
 
 _ITEM = re.compile(r"(.+?)\s*[:=]\s*(\d+(?:\s*[x\u00d7*]\s*\d+)*)", re.IGNORECASE)
 

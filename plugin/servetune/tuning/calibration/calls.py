@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Union
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -12,8 +12,9 @@ from onnx import TensorProto, helper
 from servetune.backends.onnx.graph import Feed
 from servetune.errors import ServeTuneError
 from servetune.traffic.profile import input_name
+from servetune.versions import zip_equal
 
-Path = tuple[str | int, ...]
+Path = tuple[Union[str, int], ...]
 
 
 def name_by_signature(
@@ -50,7 +51,7 @@ def name_by_inputs(
             f"{subject} has {len(feed) + len(unnamed)} tensors but the model takes "
             f"{', '.join(names)}. Leave out the others."
         )
-    return feed | dict(zip(free, unnamed, strict=False))
+    return feed | dict(zip(free, unnamed))
 
 
 def without_labels(batch: Any, names: Sequence[str]) -> Feed:
@@ -65,7 +66,7 @@ def without_labels(batch: Any, names: Sequence[str]) -> Feed:
     first = tensors[0][0] if tensors else ()
     if any(isinstance(part, str) for part in first):  # Keys that fit nothing: have them reported.
         return {input_name(path): array for path, array in tensors}
-    return {name: array for name, (_, array) in zip(names, tensors, strict=False)}
+    return {name: array for name, (_, array) in zip(names, tensors)}
 
 
 def to_array(tensor: Any) -> np.ndarray:
@@ -94,6 +95,6 @@ def _tensors(value: Any, path: Path = ()) -> Iterator[tuple[Path, np.ndarray]]:
     elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from _tensors(item, (*path, key))
-    elif isinstance(value, list | tuple):
-        for key, item in zip(getattr(value, "_fields", range(len(value))), value, strict=True):
+    elif isinstance(value, (list, tuple)):
+        for key, item in zip_equal(getattr(value, "_fields", range(len(value))), value):
             yield from _tensors(item, (*path, key))

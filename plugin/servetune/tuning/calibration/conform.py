@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Union
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from servetune.backends.onnx import graph
 from servetune.backends.onnx.graph import Feed, TensorSpec
 from servetune.errors import ServeTuneError
 
-ModelPath = str | os.PathLike[str]
-Cast = bool | Collection[str]
+ModelPath = Union[str, os.PathLike[str]]
+Cast = Union[bool, Collection[str]]
 
 
 @dataclass(frozen=True)

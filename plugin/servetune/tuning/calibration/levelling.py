@@ -19,6 +19,7 @@ from servetune.backends.onnx.editing import Editor, editing
 from servetune.backends.onnx.graph import Feed
 from servetune.backends.onnx.weights import array, is_plain_matrix, quantizable_nodes
 from servetune.tuning.calibration.scales import observe
+from servetune.versions import zip_equal
 
 _SCALE_FREE = ("Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Relu")
 _CONVOLUTION_STRENGTH, _MATRIX_STRENGTH = 0.35, 0.5
@@ -114,7 +115,7 @@ def _measure(
         flat = value.reshape(*value.shape[:2], -1)
         means[name].append(flat.mean(axis=(0, 2)))
         peaks[name].extend(np.abs(flat).max(axis=2))
-    for convolution, name in zip(convolutions, names, strict=True):
+    for convolution, name in zip_equal(convolutions, names):
         convolution.input_mean = np.mean(means[name], axis=0)
         convolution.input_peak = np.sqrt(np.mean(np.square(peaks[name]), axis=0))
 
@@ -164,7 +165,7 @@ def _level(editor: Editor, readers: list[ir.Node], peak: np.ndarray) -> None:
     editor.before, value = readers[0], readers[0].inputs[0]
     inverse = editor.constant(1 / factors, f"{value.name}_smoothing")
     smoothed = editor.add("Mul", value, inverse, name=f"{value.name}_smoothed")
-    for node, matrix in zip(readers, matrices, strict=True):
+    for node, matrix in zip_equal(readers, matrices):
         # Under a new name, since other nodes may share the old tensor.
         name = f"{node.outputs[0].name}_smoothed_weight"
         node.replace_input_with(0, smoothed)

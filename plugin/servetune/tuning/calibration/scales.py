@@ -17,6 +17,7 @@ from servetune.backends.onnx.weights import has_range
 from servetune.errors import ServeTuneError, explained
 from servetune.tuning.calibration.histogram import Histogram
 from servetune.tuning.calibration.sets import CalibrationSet
+from servetune.versions import zip_equal
 
 METHODS = ("max", "entropy", "percentile")
 _FLOAT_MAX = float(np.finfo(np.float32).max)
@@ -97,7 +98,7 @@ def observe(
     for index, feed in enumerate(feeds):
         with explained(f"Calibration batch {index} {failure}", remedy):
             given = {name: feed[name] for name in wanted if name in feed}
-            yield from zip(results, session.run(list(results.values()), given), strict=True)
+            yield from zip_equal(results, session.run(list(results.values()), given))
 
 
 def _session(model: bytes, folder: Path, threads: int | None) -> onnxruntime.InferenceSession:

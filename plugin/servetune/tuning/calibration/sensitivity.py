@@ -15,6 +15,7 @@ from servetune.accuracy.rules import Rule
 from servetune.backends.onnx import graph
 from servetune.backends.onnx.editing import editing
 from servetune.backends.onnx.graph import Feed, Ranges
+from servetune.versions import zip_equal
 
 _SWITCHES = "quantization_switches"
 _MOST_BATCHES = 16
@@ -49,7 +50,7 @@ def rank_nodes(
         clean = session.run(None, feed | {_SWITCHES: np.zeros(len(names), bool)})
         for index, switches in enumerate(np.eye(len(names), dtype=bool)):
             found = session.run(None, feed | {_SWITCHES: switches})
-            for rule, a, b in zip(rules, clean, found, strict=True):
+            for rule, a, b in zip_equal(rules, clean, found):
                 error = (a.astype(np.float64) - b) / np.mean(rule.spread)
                 harm[index] += np.nan_to_num(np.mean(error**2))
         if time.monotonic() > deadline:

@@ -19,6 +19,7 @@ from servetune.tuning.calibration import arrays, calls, conform, folder
 from servetune.tuning.calibration.arrays import Shapes
 from servetune.tuning.calibration.conform import CalibrationLimits, Cast, Inputs, ModelPath
 from servetune.tuning.calibration.screening import IN_FILES, Screen
+from servetune.versions import zip_equal
 
 
 class CalibrationSet:
@@ -151,7 +152,7 @@ class CalibrationSet:
 
         def read(index: int) -> Feed:
             with np.load(Path(spool.name, f"{index}.npz")) as saved:
-                pairs = zip(inputs.specs.values(), saved.values(), strict=True)
+                pairs = zip_equal(inputs.specs.values(), saved.values())
                 return {spec.name: array.view(spec.dtype) for spec, array in pairs}
 
         return cls(count, read)
@@ -227,10 +228,14 @@ class CalibrationSet:
 
 
 def _call(subject: str, sample: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    match sample:
-        case None | ():
-            return (), {}
-        case (list() | tuple() | None as args, Mapping() | None as kwargs):
+    listed = isinstance(sample, Sequence) and not isinstance(sample, (str, bytes, bytearray))
+    if sample is None or (listed and not sample):
+        return (), {}
+    if listed and len(sample) == 2:
+        args, kwargs = sample
+        if isinstance(args, (list, tuple, type(None))) and isinstance(
+            kwargs, (Mapping, type(None))
+        ):
             return args or (), kwargs or {}
     raise ServeTuneError(
         f"{subject} is a {type(sample).__name__} that is not (args, kwargs). "

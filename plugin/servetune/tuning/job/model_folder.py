@@ -11,6 +11,7 @@ from pathlib import Path
 from servetune.policy import Job
 from servetune.store.baked import ADDED
 from servetune.store.target import TargetStore
+from servetune.versions import extract_files
 
 _PACKED = "model.tar"
 
@@ -20,7 +21,7 @@ def enter(job: Job, store: TargetStore, folder: Path) -> None:
     source = Path(job.model_dir)
     if job.archive:
         with tarfile.open(store.fetch(job.archive) / _PACKED) as tar:
-            tar.extractall(folder, filter="data")
+            extract_files(tar, folder)
     else:
         shutil.copytree(
             source,

@@ -87,7 +87,7 @@ class Selection(ABC):
 
     def failed(self, label: str, precision: str, error: Exception) -> CandidateReport:
         """A fault of the store is no candidate's, and is raised again."""
-        if isinstance(error, Conflict | StoreError | OSError):
+        if isinstance(error, (Conflict, StoreError, OSError)):
             raise error
         log.error("Candidate %s failed.", label, exc_info=error)
         return self.report(label, precision, "failed", one_line(error))

@@ -16,7 +16,6 @@ from onnx_ir.passes.common import NameFixPass
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._sympy.printers import PythonPrinter
 
 from servetune.backends.onnx.rewriting import exact_patterns
 from servetune.errors import NAME_A_PART, Untunable, one_line, place_of
@@ -25,6 +24,7 @@ from servetune.model.memory import TooLittleMemory, is_out_of_memory
 from servetune.model.route import distinct_outputs
 from servetune.traffic.layout import Layout
 from servetune.tuning.original.module import RANDOM, Original
+from servetune.versions import zip_equal
 
 OPSET = 20
 UNBOUNDED = sys.maxsize
@@ -142,7 +142,7 @@ def _uses_random_numbers(program: Any) -> bool:
 
     def is_random(node: Any) -> bool:
         seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        named = zip(node.target._schema.arguments, node.args, strict=False) if seeded else ()
+        named = zip(node.target._schema.arguments, node.args) if seeded else ()
         given = {argument.name: value for argument, value in named} | dict(node.kwargs)
         if "attention" in str(node.target):
             return bool(given.get("dropout_p"))
@@ -154,10 +154,12 @@ def _uses_random_numbers(program: Any) -> bool:
 
 def _assumptions(program: Any, varying: list[dict[int, str]]) -> Exported:
     """What tracing assumed of the sizes, in terms of the layout's axes."""
+    from torch.utils._sympy.printers import PythonPrinter
+
     placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
     sizes = [
         (axis, node.meta["val"].shape[dim])
-        for node, axes in zip(placeholders[-len(varying) :], varying, strict=True)
+        for node, axes in zip_equal(placeholders[-len(varying) :], varying)
         for dim, axis in axes.items()
     ]
     fixed = {axis for axis, size in sizes if isinstance(size, int) or size.node.expr.is_number}

@@ -14,6 +14,7 @@ from servetune.model import structure
 from servetune.model.discovery import unwrapped
 from servetune.model.watch import Watch
 from servetune.traffic.signature import Signature
+from servetune.versions import zip_equal
 
 RANDOM = "The module draws random numbers.", "If that is dropout, call eval()."
 
@@ -61,7 +62,7 @@ class Original:
             self._call(self.module.forward, arguments)
             after: list[Tensor] = []
             same = structure.flatten_call(args, kwargs, after) == self.arguments
-            if not same or not all(a.cpu().equal(b) for a, b in zip(after, inputs, strict=True)):
+            if not same or not all(a.cpu().equal(b) for a, b in zip_equal(after, inputs)):
                 what = "The module changes its arguments in place; an engine would not."
                 raise Untunable(what, "Have it clone them first.")
         again = self(calls[0])
@@ -102,7 +103,7 @@ def reproduces(expected: Sequence[Tensor], found: Sequence[Tensor]) -> bool:
     """Equal but for the rounding that other thread counts and kernels bring."""
     if [(t.shape, t.dtype) for t in expected] != [(t.shape, t.dtype) for t in found]:
         return False
-    for a, b in zip(expected, found, strict=True):
+    for a, b in zip_equal(expected, found):
         if not a.is_floating_point():
             if a.numel() and (a != b).float().mean() > 0.01:
                 return False
@@ -118,11 +119,11 @@ def _state(module: nn.Module) -> dict[str, tuple[object, object]]:
     """A mark for every attribute, beside the value, which is held so that its id is not reused."""
 
     def mark(value: object, depth: int) -> object:
-        if value is None or isinstance(value, bool | int | float | str):
+        if value is None or isinstance(value, (bool, int, float, str)):
             return repr(value)
         if isinstance(value, Tensor):
             return id(value), None if value.is_inference() else value._version
-        if depth and isinstance(value, dict | list | set | tuple):
+        if depth and isinstance(value, (dict, list, set, tuple)):
             items = value.values() if isinstance(value, dict) else value
             return len(value), [mark(item, depth - 1) for item in list(items)[:64]]
         return id(value), len(value) if isinstance(value, deque) else None

@@ -24,6 +24,7 @@ from servetune.tuning.calibration.screening import IN_TRAFFIC, Screen
 from servetune.tuning.original.module import RANDOM, Original, reproduces
 from servetune.tuning.original.samples import Call, Samples
 from servetune.tuning.shapes.resize import tiled
+from servetune.versions import zip_equal
 
 _REPRODUCED = 4
 _BATCHED = 0.02  # of the calls
@@ -135,8 +136,8 @@ class Recording(Samples):
             return False
         rows = [tiled(call.inputs, singles[0].shapes) for call in singles[:3]]
         try:
-            apart = [torch.cat(parts) for parts in zip(*map(self.original, rows), strict=True)]
-            batch = [torch.cat(t) if t[0].ndim else t[0] for t in zip(*rows, strict=True)]
+            apart = [torch.cat(parts) for parts in zip_equal(*map(self.original, rows))]
+            batch = [torch.cat(t) if t[0].ndim else t[0] for t in zip_equal(*rows)]
             return reproduces(self.original(batch), apart)
         except (RuntimeError, IndexError, ValueError):
             return False
@@ -178,14 +179,14 @@ class Recording(Samples):
         """The lowest and highest value seen in each input."""
         return [
             (min(t.min().item() for t in tensors), max(t.max().item() for t in tensors))
-            for tensors in zip(*(call.inputs for call in self.calls), strict=True)
+            for tensors in zip_equal(*(call.inputs for call in self.calls))
         ]
 
     def share_outside(self, limits: Sequence[tuple[float, float]]) -> float:
         """Of the calls, those with a value that these guards would turn away."""
 
         def outside(call: Call) -> bool:
-            pairs = zip(call.inputs, limits, strict=True)
+            pairs = zip_equal(call.inputs, limits)
             return any(t.min().item() < low or t.max().item() > high for t, (low, high) in pairs)
 
         return sum(map(outside, self.calls)) / len(self.calls)

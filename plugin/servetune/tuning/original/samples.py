@@ -90,7 +90,7 @@ class Samples:
         calls = ([*map(structure.to_numpy, call.inputs)] for call in self.calls[:200])
         found = Counter(find_mask(self.signature.names, arrays) for arrays in calls)
         mask, count = found.most_common(1)[0]
-        return mask if count >= 0.9 * found.total() else None
+        return mask if count >= 0.9 * sum(found.values()) else None
 
     def hashes(self, inputs: Sequence[Tensor]) -> list[int]:
         arrays = [structure.to_numpy(tensor) for tensor in inputs]

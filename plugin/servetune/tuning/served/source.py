@@ -26,6 +26,7 @@ from servetune.tuning.original.recording import Recording
 from servetune.tuning.shapes.padding_proofs import find_cut
 from servetune.tuning.shapes.proved import GRAPH_FILE, PROGRAM_FILE, ProvedShapes
 from servetune.tuning.source import ModelSource, Ranges
+from servetune.versions import zip_equal
 
 _CALIBRATION_ROWS = 256
 
@@ -98,7 +99,7 @@ class ModuleSource(ModelSource):
             inputs = self.shortened(holdout.take(call, rows, BATCH not in envelope.layout.axes))
             if envelope.admits(tuple(tensor.shape for tensor in inputs)):
                 arrays = (to_numpy(tensor.contiguous()) for tensor in inputs)
-                feeds.append(dict(zip(envelope.layout.inputs, arrays, strict=True)))
+                feeds.append(dict(zip_equal(envelope.layout.inputs, arrays)))
         return feeds
 
     def ranges(self, recipe: Recipe) -> Ranges:

@@ -20,6 +20,7 @@ from servetune.traffic.padding import Padding
 from servetune.tuning.judging.race import Contender, draw_calls, stopwatch
 from servetune.tuning.original.samples import Samples
 from servetune.tuning.shapes.proved import ProvedShapes
+from servetune.versions import zip_equal
 
 MOST_PLANS = 24
 
@@ -160,7 +161,7 @@ class Buckets:
         return total / (sum(self._points.values()) or 1)
 
     def _curve(self, elements: Sequence[int], values: Sequence[float]) -> Cost:
-        line = interpolation(dict(zip(elements, values, strict=True)))
+        line = interpolation(dict(zip_equal(elements, values)))
         return lambda sizes: line(self._elements(sizes))
 
 

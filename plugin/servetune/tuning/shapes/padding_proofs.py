@@ -21,6 +21,7 @@ from servetune.traffic.padding import Padding
 from servetune.traffic.rows import has_trailing_padding, is_held_out
 from servetune.tuning.original.recording import Recording
 from servetune.tuning.original.samples import Call
+from servetune.versions import zip_equal
 
 _PROOFS = 12
 _PROOF_ROWS = 48
@@ -140,7 +141,7 @@ def find_padding(samples: Recording, export: Export) -> Padding:
                         raise TooLittleMemory("memory ran out in a trial of padding.") from error
                     return False
                 windows = padding.windows(call.shapes)
-                own = [tensor[window] for tensor, window in zip(outputs, windows, strict=True)]
+                own = [tensor[window] for tensor, window in zip_equal(outputs, windows)]
                 if not (
                     all(t.isfinite().all() for t in outputs) and _unchanged(samples, call, own)
                 ):

@@ -27,6 +27,7 @@ from servetune.traffic.layout import BATCH, Box, Dims, Layout, Shapes, Sizes, fi
 from servetune.tuning.original.export import NAME_A_SMALLER_PART, Exported, Specialized, export
 from servetune.tuning.original.recording import Recording
 from servetune.tuning.shapes.resize import resized
+from servetune.versions import zip_equal
 
 GRAPH_FILE = "model.onnx"
 PROGRAM_FILE = "model.pt2"
@@ -108,7 +109,7 @@ class ProvedShapes:
             self.layout = layout
             points = layout.points(self._mix)
             usual = self._usual(points)
-            ones = {axis for axis, size in zip(layout.axes, usual, strict=True) if size == 1}
+            ones = {axis for axis, size in zip_equal(layout.axes, usual) if size == 1}
             example = self.example(tuple(max(2, size) for size in usual))
             try:
                 if self.answer(example, needed=True) is None:
@@ -123,16 +124,14 @@ class ProvedShapes:
                 if not specialized.axes:
                     what = "The exported graph does not give the original's answers."
                     raise Untunable(what, NAME_A_SMALLER_PART, "export") from None
-                sizes = dict(zip(layout.axes, usual, strict=True))
+                sizes = dict(zip_equal(layout.axes, usual))
                 layout = layout.fixed({axis: sizes[axis] for axis in specialized.axes})
                 log.info("Axes %s cannot vary.", ", ".join(specialized.axes))
 
     def _usual(self, points: dict[Sizes, float]) -> Sizes:
         """The recorded sizes that are nearest to the median."""
         median = wide_box(self.layout, points).opt
-        return min(
-            points, key=lambda p: sum(abs(a - b) / b for a, b in zip(p, median, strict=True))
-        )
+        return min(points, key=lambda p: sum(abs(a - b) / b for a, b in zip_equal(p, median)))
 
     def _start(self) -> bool:
         """Load the graph, and check it at the usual sizes."""
@@ -257,7 +256,7 @@ class ProvedShapes:
         for _ in range(_NUDGES):
             if self._allowed(self.layout.shapes(sizes)):
                 return sizes
-            sizes = tuple(s + (g > s) - (g < s) for s, g in zip(sizes, goal, strict=True))
+            sizes = tuple(s + (g > s) - (g < s) for s, g in zip_equal(sizes, goal))
         return goal
 
 
@@ -271,5 +270,5 @@ def _value_infos(layout: Layout, example: Sequence[Tensor]) -> list[onnx.ValueIn
         onnx.helper.make_tensor_value_info(
             name, onnx.helper.np_dtype_to_tensor_dtype(to_numpy(tensor).dtype), dims
         )
-        for (name, dims), tensor in zip(layout.inputs.items(), example, strict=True)
+        for (name, dims), tensor in zip_equal(layout.inputs.items(), example)
     ]

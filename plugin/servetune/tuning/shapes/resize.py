@@ -9,12 +9,13 @@ from torch import Tensor
 
 from servetune.backends.padded import padded
 from servetune.traffic.layout import BATCH, Layout, Shapes, Sizes
+from servetune.versions import zip_equal
 
 
 def tiled(inputs: Sequence[Tensor], shapes: Shapes) -> list[Tensor]:
     """Cut or repeat each tensor along every axis."""
     result = []
-    for tensor, shape in zip(inputs, shapes, strict=True):
+    for tensor, shape in zip_equal(inputs, shapes):
         for dim, size in enumerate(shape):
             if tensor.shape[dim] != size:
                 tensor = tensor.index_select(dim, torch.arange(size) % tensor.shape[dim])
@@ -34,11 +35,11 @@ def resized(
     leading = [dims[:1] == (BATCH,) and dims.count(BATCH) == 1 for dims in layout.inputs.values()]
     if not any(leading):
         return tiled(sources[0], shapes)
-    one = tuple((1, *s[1:]) if rows else s for s, rows in zip(shapes, leading, strict=True))
+    one = tuple((1, *s[1:]) if rows else s for s, rows in zip_equal(shapes, leading))
     count = min(sizes[layout.axes.index(BATCH)], len(sources))
     parts = [
         padded(source, one, mask, limits) if mask is not None and row % 2 else tiled(source, one)
         for row, source in enumerate(sources[:count])
     ]
-    columns = zip(zip(*parts, strict=True), leading, strict=True)
+    columns = zip_equal(zip_equal(*parts), leading)
     return tiled([torch.cat(column) if rows else column[0] for column, rows in columns], shapes)

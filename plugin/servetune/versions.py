@@ -1,0 +1,73 @@
+"""What differs between the supported releases of Python and torch. It imports torch only on use."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+if TYPE_CHECKING:
+    from tarfile import TarFile
+
+_A = TypeVar("_A")
+_B = TypeVar("_B")
+_C = TypeVar("_C")
+_ENDED = object()
+
+_RUN_MODULE = (
+    "import sys; del sys.path[0], sys.argv[:2]; import runpy; "
+    "runpy.run_module(sys.argv[0], run_name='__main__', alter_sys=True)"
+)
+_LEAD_GROUP = "import os, sys; os.setpgrp(); os.execv(sys.argv[1], sys.argv[1:])"
+
+
+@overload
+def zip_equal(a: Iterable[_A], b: Iterable[_B], /) -> Iterator[tuple[_A, _B]]: ...
+@overload
+def zip_equal(
+    a: Iterable[_A], b: Iterable[_B], c: Iterable[_C], /
+) -> Iterator[tuple[_A, _B, _C]]: ...
+@overload
+def zip_equal(*iterables: Iterable[Any]) -> Iterator[tuple[Any, ...]]: ...
+def zip_equal(*iterables: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
+    """`zip`, but raises ValueError where the lengths differ."""
+    if sys.version_info >= (3, 10):
+        return zip(*iterables, strict=True)
+    return _zip_equal(iterables)
+
+
+def _zip_equal(iterables: tuple[Iterable[Any], ...]) -> Iterator[tuple[Any, ...]]:
+    for items in itertools.zip_longest(*iterables, fillvalue=_ENDED):
+        for item in items:
+            if item is _ENDED:
+                raise ValueError("zip() arguments differ in length")
+        yield items
+
+
+def python_module(name: str) -> list[str]:
+    """The command `python -u -P -m name`, which imports nothing from the working folder."""
+    safely = ["-P"] if sys.version_info >= (3, 11) else ["-c", _RUN_MODULE]
+    return [sys.executable, "-u", *safely, "-m", name]
+
+
+def in_own_group(command: list[str]) -> dict[str, Any]:
+    """The arguments of `subprocess.Popen` for a command that leads a new process group."""
+    if sys.version_info >= (3, 11):
+        return {"args": command, "process_group": 0}
+    # `preexec_fn` can deadlock in a process that has threads.
+    return {"args": [sys.executable, "-I", "-S", "-c", _LEAD_GROUP, *command]}
+
+
+def extract_files(tar: TarFile, folder: Path) -> None:
+    """Unpack plain files and folders, and nothing outside `folder`."""
+    if hasattr(tar, "extraction_filter"):  # from 3.9.17, 3.10.12 and 3.11.4
+        tar.extractall(folder, filter="data")
+        return
+    for member in tar:
+        inside = (folder / member.name).resolve().is_relative_to(folder.resolve())
+        if not inside or not (member.isfile() or member.isdir()):
+            raise ValueError(f"{member.name!r} is not a plain file inside the archive")
+        tar.extract(member, folder, set_attrs=False)
+        (folder / member.name).chmod(member.mode & 0o755 | (0o700 if member.isdir() else 0o600))
