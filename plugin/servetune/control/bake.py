@@ -6,9 +6,9 @@ from pathlib import Path
 
 from servetune.control.status import Served, one_version
 from servetune.errors import Conflict, ServeTuneError
-from servetune.hosts.torchserve.archive_forms import Member, read_archive, write_archive
-from servetune.hosts.torchserve.archives import check_paths, wrap_members
-from servetune.store.baked import ADDED, baked_files
+from servetune.hosts.torchserve.archive_forms import Member
+from servetune.hosts.torchserve.archives import wrap_archive
+from servetune.store.baked import baked_files
 from servetune.store.manifests import Current
 from servetune.store.store import Home
 
@@ -28,12 +28,8 @@ def bake(model: str, output: Path, archive: Path | None = None, home: Home | Non
     if not engines:
         why = served.status()["why"]
         raise Conflict(f"No engine serves {model}, so there is none to bake in. {why}")
-    source = archive or _served_folder(served)
-    check_paths(source, output)
-    notes: list[str] = []
-    with read_archive(source, set(ADDED)) as members:
-        added = {name: Member.of(content) for name, content in files.items()}
-        write_archive(output, wrap_members(source, members, {}, notes) | added)
+    baked = {name: Member.of(content) for name, content in files.items()}
+    notes = wrap_archive(archive or _served_folder(served), output, baked=baked)
     return "\nNote: ".join([f"Wrote {output} with {' and '.join(engines)}.", *notes])
 
 

@@ -18,7 +18,7 @@ _BREADTH = 256
 
 def find_modules(roots: Iterable[object], wanted: Sequence[str] | None) -> dict[str, nn.Module]:
     """The outermost modules with weights, or the `wanted` ones, by their attribute paths."""
-    found = _outermost(dict(_reachable(roots)))
+    found = _outermost(dict(reachable(roots)))
     if wanted:
         return _outermost({path: _resolve(path, found) for path in wanted})
     if not found:
@@ -32,10 +32,11 @@ def find_modules(roots: Iterable[object], wanted: Sequence[str] | None) -> dict[
 def holds_any(roots: Iterable[object], modules: Iterable[nn.Module]) -> bool:
     """Whether the handler can still reach one of these modules."""
     wanted = set(map(id, modules))
-    return any(id(part) in wanted for _, found in _reachable(roots) for part in found.modules())
+    return any(id(part) in wanted for _, found in reachable(roots) for part in found.modules())
 
 
-def _reachable(roots: Iterable[object]) -> Iterator[tuple[str, nn.Module]]:
+def reachable(roots: Iterable[object]) -> Iterator[tuple[str, nn.Module]]:
+    """Every module with weights that the roots hold, with its path. One may be inside another."""
     queue: deque[tuple[tuple[str, ...], object]] = deque(((), root) for root in roots)
     seen: set[int] = set()
     paths: set[str] = set()

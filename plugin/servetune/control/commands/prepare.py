@@ -54,7 +54,10 @@ def demo(
 
 def wrap(
     source: Annotated[
-        Path, typer.Argument(metavar="IN", help="A .mar file, a .tar.gz file or a model folder.")
+        Path,
+        typer.Argument(
+            metavar="IN", help="A .mar, a .tar.gz or a model folder, for TorchServe or SageMaker."
+        ),
     ],
     output: Annotated[
         Path,
@@ -68,7 +71,7 @@ def wrap(
     exit_on_signals()
     for note in wrap_archive(source, output, parse_assignments(assignments or ())):
         typer.echo(f"Note: {note}", err=True)
-    typer.echo(f"Wrote {output}. Serve it with TorchServe as you would {source}.")
+    typer.echo(f"Wrote {output}. Serve it as you would {source}.")
 
 
 def doctor() -> None:

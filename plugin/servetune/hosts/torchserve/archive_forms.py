@@ -15,7 +15,7 @@ import time
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -67,11 +67,23 @@ def form_of(target: Path) -> Literal["mar", "tgz", "folder"]:
     return "folder"
 
 
+def top_paths(source: Path) -> list[str]:
+    """Those of a .tar.gz or a folder, to three levels at least. `read_archive` reports damage."""
+    if source.is_dir():
+        found = (path for levels in ("*", "*/*", "*/*/*") for path in source.glob(levels))
+        return [path.relative_to(source).as_posix() for path in found]
+    with suppress(*_DAMAGE), tarfile.open(source, "r:gz") as tar:
+        return [posixpath.normpath(name) for name in tar.getnames()]
+    return []
+
+
 @contextmanager
-def read_archive(source: Path, left_out: Collection[str] = ()) -> Iterator[dict[str, Member]]:
+def read_archive(
+    source: Path, left_out: Collection[str] = (), *, flat: bool = False
+) -> Iterator[dict[str, Member]]:
     """The files that TorchServe would unpack, by path. Damage found meanwhile is reported too.
 
-    `left_out` names entries of its top folder.
+    `left_out` names entries of its top folder. A `flat` one has no first folder to be dropped.
     """
 
     def kept(members: Iterator[tuple[str, Member]]) -> dict[str, Member]:
@@ -81,14 +93,14 @@ def read_archive(source: Path, left_out: Collection[str] = ()) -> Iterator[dict[
         if source.is_dir():
             entries = list(source.iterdir())
             root = entries[0] if len(entries) == 1 and entries[0].is_dir() else source
-            root = source if root.name == "MAR-INF" else root
+            root = source if flat or root.name == "MAR-INF" else root
             yield dict(_folder_members(source, root, left_out))
             return
         with source.open("rb") as stream:
             gzipped = stream.read(2) == b"\x1f\x8b"
         if gzipped:
             with gzip.open(source) as plain, tarfile.open(fileobj=plain, mode="r:") as tar:
-                members = kept(_tar_members(source, tar))
+                members = kept(_tar_members(source, tar, flat))
                 while plain.read(_CHUNK):  # The checksum is at the very end.
                     pass
                 yield members
@@ -138,10 +150,10 @@ def _zip_members(source: Path, archive: zipfile.ZipFile) -> Iterator[tuple[str, 
             yield name, Member(info.file_size, opener, bool(mode & 0o100), bool(info.compress_type))
 
 
-def _tar_members(source: Path, tar: tarfile.TarFile) -> Iterator[tuple[str, Member]]:
+def _tar_members(source: Path, tar: tarfile.TarFile, flat: bool) -> Iterator[tuple[str, Member]]:
     def unpacked(path: str, subject: str) -> str:  # TorchServe drops the first folder.
-        _inside(source, path, subject)
-        return _inside(source, path.split("/", 1)[-1], subject)
+        whole = _inside(source, path, subject)
+        return whole if flat else _inside(source, path.split("/", 1)[-1], subject)
 
     for info in tar.getmembers():
         name = unpacked(info.name, info.name)
@@ -207,11 +219,14 @@ def replacing(target: Path) -> Iterator[Path]:
                 old.rename(target)
 
 
-def write_archive(target: Path, members: Mapping[str, Member]) -> None:
+def write_archive(target: Path, members: Mapping[str, Member], *, flat: bool = False) -> None:
     """Write `members` in the form that the name asks for, whole or not at all."""
-    write = {"mar": _write_zip, "tgz": _write_tar, "folder": _write_folder}[form_of(target)]
+    form = form_of(target)
     with replacing(target) as draft:
-        write(draft, members)
+        if form == "tgz":
+            _write_tar(draft, members, flat)
+        else:
+            (_write_zip if form == "mar" else _write_folder)(draft, members)
 
 
 def _write_zip(target: Path, members: Mapping[str, Member]) -> None:
@@ -225,8 +240,8 @@ def _write_zip(target: Path, members: Mapping[str, Member]) -> None:
                 shutil.copyfileobj(stream, output, _CHUNK)
 
 
-def _write_tar(target: Path, members: Mapping[str, Member]) -> None:
-    root = re.sub(r"\.(tar\.gz|tgz)$", "", target.name).strip(".") or "model"
+def _write_tar(target: Path, members: Mapping[str, Member], flat: bool) -> None:
+    root = "." if flat else re.sub(r"\.(tar\.gz|tgz)$", "", target.name).strip(".") or "model"
     with tarfile.open(target, "w:gz", compresslevel=1) as tar:
         for name, member in members.items():
             info = tarfile.TarInfo(f"{root}/{name}")

@@ -17,16 +17,19 @@ from typing import Any
 import yaml
 
 from servetune.errors import ServeTuneError
+from servetune.hosts.sagemaker import archives as sagemaker
 from servetune.hosts.torchserve.archive_forms import (
     MANIFEST,
     Member,
     form_of,
     read_archive,
     replacing,
+    top_paths,
     write_archive,
 )
 from servetune.hosts.torchserve.model_config import ModelConfig, apply_overrides
 from servetune.settings import SECTION
+from servetune.store.baked import ADDED
 from servetune.strict_json import read_json
 from servetune.versions import python_module
 
@@ -52,17 +55,35 @@ def ready_made_handler(name: str) -> Path:
     return path
 
 
-def wrap_archive(source: Path, target: Path, overrides: Mapping[str, object] = {}) -> list[str]:
+def wrap_archive(
+    source: Path,
+    target: Path,
+    overrides: Mapping[str, object] = {},
+    baked: Mapping[str, Member] = {},
+) -> list[str]:
     """Write a self-tuning copy of `source`. `overrides` maps dotted settings to their values.
 
+    `baked` has an engine's files, which take the place of all that serving has added.
     Returns notes for the user on what may not be as they meant it in the copy.
     """
     try:
-        check_paths(source, target)
-        with read_archive(source) as members:
-            notes: list[str] = []
-            write_archive(target, wrap_members(source, members, overrides, notes))
-            return notes
+        _check_paths(source, target)
+        flat = sagemaker.is_archive(top_paths(source))
+        if flat and form_of(target) == "mar":
+            raise ServeTuneError(
+                f"{source} has no {MANIFEST} of TorchServe's and looks like a SageMaker archive, "
+                f"but SageMaker loads no .mar file. End {target} in .tar.gz, or make the archive "
+                "with torch-model-archiver."
+            )
+        notes: list[str] = []
+        with read_archive(source, ADDED if baked else (), flat=flat) as members:
+            if flat:
+                _check_unnamed_configs(source, members, "Give them with --set, and remove them.")
+                wrapped = sagemaker.wrap_members(source, members, overrides, notes, baked)
+            else:
+                wrapped = {**wrap_members(source, members, overrides, notes), **baked}
+            write_archive(target, wrapped, flat=flat)
+        return notes
     except OSError as error:
         raise ServeTuneError(
             f"{source} could not be copied to {target}: {error}. "
@@ -87,7 +108,7 @@ def wrap_members(
         config = ModelConfig(members[config_name].read(), f"{source}: {config_name}", code)
         notes += config.notes
     else:
-        _check_unnamed_configs(source, members)
+        _check_unnamed_configs(source, members, "Archive that file with --config-file.")
         notes.append(_TIMEOUTS)
         # A file that the manifest does not name is the handler's own, and stays as it is.
         config_name = _CONFIG
@@ -130,7 +151,7 @@ def _is_entry(handler: str) -> bool:
     return re.fullmatch(r"(.*/)?servetune_handler(\.py)?(:handle)?", handler) is not None
 
 
-def _check_unnamed_configs(source: Path, members: Mapping[str, Member]) -> None:
+def _check_unnamed_configs(source: Path, members: Mapping[str, Member], remedy: str) -> None:
     for name, member in members.items():
         if re.fullmatch(r"[^/]+\.ya?ml", name):
             content = member.read()
@@ -138,7 +159,7 @@ def _check_unnamed_configs(source: Path, members: Mapping[str, Member]) -> None:
                 line = content.count(b"\n", 0, found.start()) + 1
                 raise ServeTuneError(
                     f"{source}: {name}, line {line}: these settings would be ignored, since the "
-                    "manifest names no model config. Archive that file with --config-file."
+                    f"manifest names no model config. {remedy}"
                 )
 
 
@@ -165,7 +186,7 @@ def _check_handler(
     )
 
 
-def check_paths(source: Path, target: Path) -> None:
+def _check_paths(source: Path, target: Path) -> None:
     if not source.exists():
         raise ServeTuneError(
             f"{source} does not exist. Name a .mar file, a .tar.gz file or a model folder."
@@ -186,7 +207,10 @@ def check_paths(source: Path, target: Path) -> None:
 def _read_manifest(source: Path, members: Mapping[str, Member]) -> dict[str, Any]:
     remedy = "Make the archive with torch-model-archiver."
     if MANIFEST not in members:
-        raise ServeTuneError(f"{source} has no {MANIFEST}, so it is no model archive. {remedy}")
+        raise ServeTuneError(
+            f"{source} has no {MANIFEST}, so it is no model archive. {remedy} "
+            "For SageMaker, make a .tar.gz with your script in code/."
+        )
     try:
         manifest = read_json(members[MANIFEST].read())
     except ValueError as error:

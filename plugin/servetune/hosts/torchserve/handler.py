@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from servetune.hosts.torchserve.reporter import Reporter
-from servetune.hosts.torchserve.user_handler import host_of, start_handler
+from servetune.hosts.torchserve.user_handler import UserHandler, host_of, start_handler
 from servetune.serving.tuner import Tuner
 from servetune.store.manifests import ORIGINAL
 from servetune.versions import zip_equal
@@ -19,14 +19,16 @@ class TunedHandler:
     """Faults of the user's handler reach TorchServe as they always did; faults of tuning never."""
 
     def __init__(self, context: Any) -> None:
-        section = (context.model_yaml_config or {}).get("servetune")
-        self._user = start_handler(
-            section.get("handler") if isinstance(section, Mapping) else None, context
-        )
-        self.tuner = Tuner(host_of(context, self._user.roots))
+        self._user, self.tuner = self._load(context)
         self._reporter = Reporter(self.tuner)
         self.tuner.on_beat = self._reporter.report
         self.tuner.start()
+
+    def _load(self, context: Any) -> tuple[UserHandler, Tuner]:
+        section = (context.model_yaml_config or {}).get("servetune")
+        name = section.get("handler") if isinstance(section, Mapping) else None
+        user = start_handler(name, context)
+        return user, Tuner(host_of(context, user.roots))
 
     def handle(self, data: list[Any], context: Any) -> Any:
         requests = context.request_processor or []
@@ -82,12 +84,17 @@ class TunedHandler:
             context.request_processor, context.request_ids = requests, ids
 
 
-_handlers: dict[int, tuple[Any, TunedHandler]] = {}
+def entry_point(kind: type[TunedHandler]) -> Callable[[Any, Any], Any]:
+    """TorchServe calls it once with no data to load the model, and then for every batch."""
+    handlers: dict[int, tuple[Any, TunedHandler]] = {}
+
+    def handle(data: list[Any] | None, context: Any) -> Any:
+        known = handlers.get(id(context))
+        if known is None:
+            known = handlers[id(context)] = context, kind(context)
+        return None if data is None else known[1].handle(data, context)
+
+    return handle
 
 
-def handle(data: list[Any] | None, context: Any) -> Any:
-    """TorchServe calls this once with no data to load the model, and then for every batch."""
-    known = _handlers.get(id(context))
-    if known is None:
-        known = _handlers[id(context)] = context, TunedHandler(context)
-    return None if data is None else known[1].handle(data, context)
+handle = entry_point(TunedHandler)

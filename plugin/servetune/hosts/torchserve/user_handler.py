@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,9 +11,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import psutil
 import ts
 from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 from ts.model_loader import TsModelLoader
+from ts.model_server import load_properties
 from ts.service import Service
 
 from servetune.errors import ServeTuneError
@@ -69,6 +72,21 @@ def start_handler(name: object, context: Any) -> UserHandler:
     return UserHandler(handle, source)
 
 
+def default_handler() -> str | None:
+    """What this worker's server gives an archive that names no handler.
+
+    A worker is not told, so this reads the config.properties that its parent was started with.
+    """
+    server = psutil.Process(os.getppid())
+    words = server.cmdline()
+    if "org.pytorch.serve.ModelServer" not in words or "-f" not in words:
+        return None
+    properties = load_properties(str(Path(server.cwd(), words[words.index("-f") + 1])))
+    overridden = properties.get("enable_envvars_config", "").lower() == "true"
+    named = os.environ.get("TS_DEFAULT_SERVICE_HANDLER") if overridden else None
+    return named or properties.get("default_service_handler")
+
+
 def host_of(context: Any, roots: Sequence[object]) -> Host:
     config, properties = context.model_yaml_config or {}, context.system_properties
     folder, timeout = Path(properties["model_dir"]).absolute(), config.get("startupTimeout")
@@ -84,12 +102,15 @@ def host_of(context: Any, roots: Sequence[object]) -> Host:
 
 def load(job: Job, folder: Path) -> list[object]:
     """The builder's loader: it runs the user's `initialize` again."""
+    return start_handler(job.settings.handler, builder_context(job, folder)).roots
+
+
+def builder_context(job: Job, folder: Path) -> Any:
     data = job.loader.data or job.model_extra or {}
     gpu_id = data["gpu_id"]
     if job.archive:
         gpu_id = None if job.device == "cpu" else 0
-    context = fresh_context(job.model, folder, gpu_id, data["batch_size"])
-    return start_handler(job.settings.handler, context).roots
+    return fresh_context(job.model, folder, gpu_id, data["batch_size"])
 
 
 def fresh_context(name: str, model_dir: Path, gpu_id: int | None, batch_size: int | None) -> Any:
