@@ -1,12 +1,16 @@
-"""What differs between the supported releases of Python and torch. It imports torch only on use."""
+"""What differs between the supported releases of Python, torch and ONNX Runtime."""
 
 from __future__ import annotations
 
 import itertools
+import math
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from packaging.version import Version
 
 if TYPE_CHECKING:
     from tarfile import TarFile
@@ -15,6 +19,14 @@ _A = TypeVar("_A")
 _B = TypeVar("_B")
 _C = TypeVar("_C")
 _ENDED = object()
+
+OLDEST_TORCH = 2, 4
+EXPORTING_TORCH = 2, 11
+MODELOPT_TORCH = 2, 10
+BLOCKS_ONNXRUNTIME = 1, 23
+"""The first whose MatMulNBits has fast kernels for 8 bits."""
+
+TRY_NEWER_TORCH = "This torch exports by tracing; 2.11 and later take more modules."
 
 _RUN_MODULE = (
     "import sys; del sys.path[0], sys.argv[:2]; import runpy; "
@@ -71,3 +83,60 @@ def extract_files(tar: TarFile, folder: Path) -> None:
             raise ValueError(f"{member.name!r} is not a plain file inside the archive")
         tar.extract(member, folder, set_attrs=False)
         (folder / member.name).chmod(member.mode & 0o755 | (0o700 if member.isdir() else 0o600))
+
+
+def release(package: ModuleType) -> tuple[int, ...]:
+    return Version(package.__version__).release
+
+
+def dotted(numbers: tuple[int, ...]) -> str:
+    return ".".join(map(str, numbers))
+
+
+def traces() -> bool:
+    """Whether torch's newer exporter is too young, so that a module is exported by tracing."""
+    import torch
+
+    return release(torch) < EXPORTING_TORCH
+
+
+def uncompiled(function: Any) -> Any:
+    """Dynamo may trace through it, but does not compile it, or its callees, on their own."""
+    from torch._C._dynamo import eval_frame
+    from torch.compiler import is_dynamo_compiling
+
+    frames: Any = eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):  # from torch 2.7
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        return function
+
+    def outside_dynamo(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return function(*args, **kwargs)
+        compiler = frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(compiler)
+
+    outside_dynamo.__code__ = outside_dynamo.__code__.replace()  # Dynamo knows a method by its code
+    frames.skip_code(outside_dynamo.__code__)
+    return outside_dynamo
+
+
+def storage_users(address: int) -> float:
+    """How many hold the storage at this address. Infinite where torch does not tell."""
+    import torch
+
+    count = getattr(torch._C, "_storage_Use_Count", None)  # older releases have it only with CUDA
+    return count(address) if count else math.inf
+
+
+def end_allocating_to_pool(device: int, pool: object) -> None:
+    """Of a CUDA graph's capture."""
+    import torch
+
+    native = vars(torch._C)
+    end = native.get("_cuda_endAllocateToPool") or native["_cuda_endAllocateCurrentStreamToPool"]
+    end(device, pool)

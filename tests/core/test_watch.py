@@ -227,7 +227,8 @@ class Caches(nn.Module):
         super().__init__()
         self.busy, self.table = False, torch.arange(1.0)
         self.rnn = nn.LSTM(8, 8)
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             self.normed = nn.utils.weight_norm(nn.Linear(8, 8))
 
     def forward(self, x):

@@ -13,9 +13,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import _named_member_accessor
+
+from servetune.versions import storage_users, uncompiled
 
 MISSING = object()
 """The value of an attribute that does not exist."""
@@ -77,20 +78,13 @@ def listen(owner: object, listener: Listener) -> bool:
 def _wrap(home: Any, name: str, wrap: Callable[[Any], Any]) -> None:
     original = vars(home).get(name)
     if original not in _wrappers:
-        wrapper = _uncompiled(wrap(original or _inherited(home, name)))
+        wrapper = uncompiled(wrap(original or _inherited(home, name)))
         setattr(home, name, wraps(getattr(home, name))(wrapper))
         _wrappers.add(wrapper)
 
 
 def _inherited(home: type, name: str) -> Callable[..., Any]:
     return lambda owner, *args: getattr(super(home, owner), name)(*args)
-
-
-def _uncompiled(function: Any) -> Any:
-    """Dynamo may trace through it, but does not compile it, or its callees, on their own."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
 
 
 def _announced(change: Callable[[], Any], event: str, owner: object, *details: object) -> Any:
@@ -168,7 +162,7 @@ class Aliases:
         if self._lent:
             self._lent = False  # first, so that an alias that is made meanwhile sets it again
             held = tensor.detach()
-            if torch._C._storage_Use_Count(_storage_address(held)) > 2:
+            if storage_users(_storage_address(held)) > 2:
                 self._lent = True
 
     def lend(self, data: Tensor) -> Tensor:
@@ -249,7 +243,7 @@ class _Data(property):
 
 @cache
 def _install() -> None:
-    Tensor.data = _Data(_uncompiled(_get_data), _uncompiled(_set_data), _DATA.__delete__)  # type: ignore[assignment]
+    Tensor.data = _Data(uncompiled(_get_data), uncompiled(_set_data), _DATA.__delete__)  # type: ignore[assignment]
     for home, names in _REARRANGING.items():
         for name in names:
             _wrap(home, name, _rearranging)

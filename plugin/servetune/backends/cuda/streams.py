@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from servetune.backends.runner import IN_REQUEST
+from servetune.versions import end_allocating_to_pool
 
 
 class Streams(NamedTuple):
@@ -65,5 +66,5 @@ def _recover(pool: Any, device: torch.device) -> None:
     random number, until some capture ends well.
     """
     with contextlib.suppress(RuntimeError):  # later releases have done it
-        torch._C._cuda_endAllocateToPool(device.index, pool)
+        end_allocating_to_pool(device.index, pool)
     _record(torch.cuda.CUDAGraph(), None, torch.empty(1, device=device).zero_)
