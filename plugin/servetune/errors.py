@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import FrameType
 
 _DISCREET = ContextVar("discreet", default=False)
 _QUOTABLE = (  # errors that are raised with no tensor's values at hand
@@ -107,8 +108,13 @@ def _may_quote_input(error: BaseException) -> bool:
 
 def place_of(error: BaseException) -> str:
     """The innermost line outside torch: the one that called the operator, not the operator's."""
+    return place_among(traceback.walk_tb(error.__traceback__))
+
+
+def place_among(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """Likewise, of frames and their lines from the outermost on."""
     place = ""
-    for frame, line in traceback.walk_tb(error.__traceback__):
+    for frame, line in frames:
         if not frame.f_globals.get("__name__", "").startswith("torch."):
             code = frame.f_code
             place = f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}"

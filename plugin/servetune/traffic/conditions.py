@@ -8,6 +8,9 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+EXACT = "exact_"
+"""Before the name of an axis, its size even where that is 1. The bare name is then 2."""
+
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,

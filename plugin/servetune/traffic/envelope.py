@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from servetune.data import Data
-from servetune.traffic.conditions import holds
+from servetune.traffic.conditions import EXACT, holds
 from servetune.traffic.layout import Box, Layout, Shapes, Sizes
 from servetune.traffic.profile import Profile
 from servetune.versions import zip_equal
@@ -39,4 +39,5 @@ class Envelope(Data):
     def meets_conditions(self, sizes: Sizes) -> bool:
         # torch.export reasons about sizes from 2 up. Size 1 is in a profile only if it was tried.
         named = {axis: max(2, size) for axis, size in zip_equal(self.layout.axes, sizes)}
+        named |= {EXACT + axis: size for axis, size in zip_equal(self.layout.axes, sizes)}
         return all(holds(condition, named) for condition in self.conditions)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
+import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,19 +18,27 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from servetune import versions
 from servetune.backends.onnx.rewriting import exact_patterns
 from servetune.errors import NAME_A_PART, Untunable, one_line, place_of
 from servetune.model import structure
 from servetune.model.memory import TooLittleMemory, is_out_of_memory
 from servetune.model.route import distinct_outputs
+from servetune.traffic.conditions import EXACT, holds
 from servetune.traffic.layout import Layout
 from servetune.tuning.original.module import RANDOM, Original
+from servetune.tuning.original.tracing.assumptions import ON_VALUES, Assumptions, traced_call
+from servetune.tuning.original.tracing.refusal import Untraceable
 from servetune.versions import zip_equal
 
 OPSET = 20
 UNBOUNDED = sys.maxsize
 NAME_A_SMALLER_PART = "Name a smaller part of it in servetune.modules."
 
+_RETURNS_A_NUMBER = (
+    "The module returns a Python number that depends on its inputs.",
+    "Have it return a tensor.",
+)
 _Varying = dict[str, dict[int, str]]
 """By input and by dimension, the axis."""
 
@@ -60,9 +69,26 @@ class _Flat(nn.Module):
         outputs: list[Tensor] = []
         result = self.module.forward(*args, **kwargs)
         if structure.opaque(structure.flatten(result, outputs, subclasses=True)):
-            what = "The module returns a Python number that depends on its inputs."
-            raise Untunable(what, "Have it return a tensor.")
+            raise Untunable(*_RETURNS_A_NUMBER)
         return tuple(t.float() if t.dtype == torch.bfloat16 else t for t in outputs)
+
+
+class _Traced(nn.Module):
+    """Keeps what the exporter's trace of it assumed."""
+
+    def __init__(self, flat: _Flat, varying: _Varying, outputs: int) -> None:
+        super().__init__()
+        self.flat, self._varying, self._outputs = flat, list(varying.values()), outputs
+        self.training = False
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        self.assumed: Assumptions
+        outputs, self.assumed = traced_call(self.flat.forward, inputs, self._varying)
+        if len(outputs) != self._outputs:  # in a trace, a size is a tensor
+            raise Untunable(*_RETURNS_A_NUMBER)
+        if self.assumed.fixed:
+            raise Specialized(self.assumed.fixed)
+        return outputs
 
 
 def export(original: Original, layout: Layout, example: Sequence[Tensor], path: Path) -> Exported:
@@ -79,7 +105,9 @@ def export(original: Original, layout: Layout, example: Sequence[Tensor], path: 
         for name, dims in layout.inputs.items()
     }
     options = {"input_names": list(varying), "output_names": outputs, "opset_version": OPSET}
-    exporter = _export_script if scripted and path.suffix == ".onnx" else _export_program
+    exporter = _export_program
+    if path.suffix == ".onnx" and (scripted or versions.traces()):
+        exporter = _export_script if scripted else _export_trace
     try:
         # The fused attention kernels would add conditions of their own, on alignment.
         attention = sdpa_kernel(SDPBackend.MATH)
@@ -89,13 +117,14 @@ def export(original: Original, layout: Layout, example: Sequence[Tensor], path: 
     except (Specialized, Untunable, OSError):
         raise
     except GuardOnDataDependentSymNode as error:
-        what = "The module branches on the values of its inputs, which an export would freeze."
-        raise Untunable(what, NAME_A_PART, "export", place_of(error)) from error
+        raise Untunable(ON_VALUES, NAME_A_PART, "export", place_of(error)) from error
     except Exception as error:
         if any(map(is_out_of_memory, filter(None, (error, error.__cause__)))):
             raise TooLittleMemory("memory ran out in the export.") from error
         cause, form = error.__cause__ or error, "ONNX" if path.suffix == ".onnx" else "a program"
         what = f"The module cannot be exported to {form} ({one_line(cause, 200)})."
+        if exporter is _export_trace:
+            raise Untraceable(what, place_of(cause), NAME_A_SMALLER_PART) from error
         raise Untunable(what, NAME_A_SMALLER_PART, "export", place_of(cause)) from error
 
 
@@ -114,6 +143,36 @@ def _export_script(
     traced = torch.jit.trace(flat, inputs, check_trace=False)
     torch.onnx.export(traced, inputs, str(path), dynamo=False, dynamic_axes=varying, **options)
     return Exported({a: (1, UNBOUNDED) for axes in varying.values() for a in axes.values()}, ())
+
+
+def _export_trace(
+    flat: _Flat, inputs: tuple[Tensor, ...], varying: _Varying, options: dict[str, Any], path: Path
+) -> Exported:
+    from servetune.tuning.original.tracing.tidying import tidy  # slow to import
+
+    traced = _Traced(flat, varying, len(options["output_names"]))
+    options = options | {"dynamic_axes": varying, "training": torch.onnx.TrainingMode.PRESERVE}
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        raw = Path(scratch, path.name)
+        torch.onnx.export(traced, inputs, str(raw), dynamo=False, **options)
+        if not tidy(raw, path):
+            raise Untunable(*RANDOM)
+    conditions = tuple(dict.fromkeys(traced.assumed.conditions))
+    shapes = zip_equal((tensor.shape for tensor in inputs), varying.values())
+    sizes = {axis: shape[dim] for shape, axes in shapes for dim, axis in axes.items()}
+    return Exported({axis: (1, _largest(axis, sizes, conditions)) for axis in sizes}, conditions)
+
+
+def _largest(axis: str, sizes: dict[str, int], conditions: Sequence[str]) -> int:
+    """Where the conditions end an axis, as a table of positions does. `sizes` meets them."""
+    good, bad = sizes[axis], UNBOUNDED + 1
+    size = UNBOUNDED
+    while size > good:
+        named = sizes | {axis: size}
+        named |= {EXACT + name: value for name, value in named.items()}
+        good, bad = (size, bad) if all(holds(c, named) for c in conditions) else (good, size)
+        size = (good + bad) // 2
+    return good
 
 
 def _export_program(

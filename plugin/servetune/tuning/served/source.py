@@ -26,7 +26,7 @@ from servetune.tuning.original.recording import Recording
 from servetune.tuning.shapes.padding_proofs import find_cut
 from servetune.tuning.shapes.proved import GRAPH_FILE, PROGRAM_FILE, ProvedShapes
 from servetune.tuning.source import ModelSource, Ranges
-from servetune.versions import zip_equal
+from servetune.versions import TRY_NEWER_TORCH, traces, zip_equal
 
 _CALIBRATION_ROWS = 256
 
@@ -79,6 +79,10 @@ class ModuleSource(ModelSource):
         file = self.work / form / GRAPH_FILE
         proved = ProvedShapes(samples, file, self.threads, journal.store, earlier)
         self.export = proved.export
+        fixed = [axis for axis in proved.export.asked.axes if axis not in proved.layout.axes]
+        if fixed and traces():
+            what = f"The export of {samples.signature} fixes {' and '.join(fixed)}."
+            journal.store.note(f"{what} {TRY_NEWER_TORCH}")
         journal.amend(samples.signature.id, lambda attempt: attempt.but(export=proved.export))
         return proved
 

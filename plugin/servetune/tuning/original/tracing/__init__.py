@@ -1,0 +1,1 @@
+"""The legacy exporter, which traces one call, and the proof of what that trace holds for."""
