@@ -156,3 +156,17 @@ def test_the_command_starts_without_torchserve_and_says_that_it_is_missing():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout.startswith("TorchServe fault not installed"), done.stderr
+
+
+def test_a_missing_modelopt_is_pointed_out_with_what_it_would_give(gpu_warnings, monkeypatch):
+    assert "BF16, INT8 and FP8" in gpu_warnings()["ModelOpt"].found
+    monkeypatch.setattr(torch, "__version__", "2.6.0")
+    assert "needs Python 3.11 and torch 2.10" in gpu_warnings()["ModelOpt"].remedy
+
+
+@pytest.mark.parametrize(
+    ("release", "level"), [("2.3.1", "fault"), ("2.4.0+cpu", "warning"), ("2.11.0", "ok")]
+)
+def test_an_old_torch_is_a_warning_until_it_is_too_old(monkeypatch, release, level):
+    monkeypatch.setattr(torch, "__version__", release)
+    assert next(runtimes.check()).level == level

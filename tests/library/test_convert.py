@@ -1,6 +1,8 @@
 """The graphs that each backend writes, run in ONNX Runtime on the CPU."""
 
 import os
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -9,7 +11,7 @@ from onnx import TensorProto, numpy_helper
 
 from library import toys
 from library.toys import FLOAT, node
-from servetune import CalibrationSet, ServeTuneError, build_engine, collect_ranges
+from servetune import CalibrationSet, ServeTuneError, backends, build_engine, collect_ranges
 from servetune.backends.onnx import graph
 from servetune.backends.onnx import quantizing as onnxruntime
 from servetune.backends.tensorrt import convert as tensorrt
@@ -188,6 +190,38 @@ class TestTensorRT:
         tensorrt.convert(mlp, out, "fp16", keep_float=["first_node"])
         types = sorted(tensor.data_type for tensor in onnx.load(out).graph.initializer)
         assert types == [FLOAT, TensorProto.FLOAT16, TensorProto.FLOAT16]
+
+
+class TestTensorRTWithoutModelOpt:
+    @pytest.fixture(autouse=True)
+    def without(self, monkeypatch):
+        for name in ("modelopt", "modelopt.onnx.autocast", "modelopt.onnx.autocast.convert"):
+            monkeypatch.setitem(sys.modules, name, None)
+
+    @pytest.mark.parametrize("masked", [-np.inf, np.finfo(np.float32).min])
+    def test_fp16_keeps_masks_and_the_interface(self, tmp_path, out, masked):
+        model = toys.attention(tmp_path / "m.onnx", masked)
+        tensorrt.convert(model, out, "fp16", ranges=collect_ranges(model, toys.text_feeds()))
+        onnx.checker.check_model(out, full_check=True)
+        assert 0 < toys.error(model, out, toys.text_feed(30), optimize=False) < TOLERANCE["fp16"]
+        before, after = graph.load_model(model), graph.load_model(out)
+        assert graph.inputs(after) == graph.inputs(before)
+        assert graph.outputs(after) == graph.outputs(before)
+        matrices = {t.data_type for t in after.graph.initializer if len(t.dims) == 2}
+        assert matrices == {TensorProto.FLOAT16}
+
+    def test_nodes_that_would_overflow_fp16_stay_in_fp32(self, mlp, out):
+        feed = {"x": toys.rows(8) * 1e5}
+        tensorrt.convert(mlp, out, "fp16", ranges=collect_ranges(mlp, [feed]))
+        assert toys.error(mlp, out, feed, optimize=False) < TOLERANCE["fp16"]
+
+    def test_the_other_precisions_say_what_they_need(self, mlp, out, monkeypatch):
+        with pytest.raises(ServeTuneError, match=r"bf16, int8 and fp8 need it.*\[modelopt\]"):
+            tensorrt.convert(mlp, out, "bf16")
+        monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (9, 0))
+        recipes = backends.get("tensorrt").candidates(SimpleNamespace(device="cuda"), ())
+        assert [recipe.label for recipe in recipes if not recipe.impossible] == ["fp16", "fp32"]
+        assert all("ModelOpt" in recipe.impossible for recipe in recipes if recipe.impossible)
 
 
 def test_weights_go_to_a_data_file_only_near_the_limit(mlp, out, monkeypatch):

@@ -21,6 +21,7 @@ from servetune.backends.cuda.runner import _bindable
 from servetune.backends.interface import Order, Recipe
 from servetune.backends.onnx.graph import TensorSpec
 from servetune.backends.tensorrt import build, making
+from servetune.backends.tensorrt.convert import convert
 from servetune.backends.tensorrt.engine import plan_paths
 from servetune.backends.tensorrt.library import describe, is_rtx, load_library
 from servetune.library.profiles import fitted_profiles
@@ -63,6 +64,14 @@ def test_a_multi_profile_engine(attention, plan, configs, precision, request):
     assert plan.stat().st_size > 4 * 64 * 64
     assert ("QuantizeLinear" in toys.ops(saved)) == quantized
     assert sorted(os.listdir(plan.parent)) == ["model.onnx", "model.plan"]
+
+
+def test_tensorrt_takes_the_fp16_graph_that_is_made_without_modelopt(attention, plan, monkeypatch):
+    monkeypatch.setitem(sys.modules, "modelopt", None)
+    half, text = attention.with_name("half.onnx"), CalibrationSet.from_feeds(toys.text_feeds())
+    convert(attention, half, "fp16")
+    build_engine(half, plan, precision="fp32", calibration=text, gate=None)
+    assert plan.stat().st_size > 2 * 64 * 64
 
 
 def test_modelopts_own_placement_is_a_candidate(mlp, plan, quantizing_trt):

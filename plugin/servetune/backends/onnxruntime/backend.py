@@ -10,6 +10,7 @@ import onnxruntime
 from servetune.backends.interface import Backend, Order, Recipe, Source
 from servetune.backends.onnx import graph
 from servetune.backends.onnx.session import Session
+from servetune.backends.onnxruntime.doctor import no_blocks
 
 _SMOOTHED = Recipe("int8-smoothed", "int8", 2, levelled="smoothed", shares_scales=True)
 _FP32 = Recipe("fp32", "fp32")
@@ -30,7 +31,8 @@ class OnnxRuntime(Backend):
         nodes = graph.weighted_nodes(graph.load_model(source.graph, weights=False))
         if 2 * sum(node.op_type == "Conv" for node in nodes) > len(nodes):
             return [_FP32, _BALANCED, _STATIC._replace(unless=("int8",))]
-        return [recipe for recipe in self.recipes if recipe is not _BALANCED]
+        blocks = _BLOCKS._replace(impossible=no_blocks())
+        return [_SMOOTHED, _FP32, _DYNAMIC, _STATIC, blocks]
 
     def variants(self, recipe: Recipe, source: Source | None = None) -> list[Recipe]:
         fused = recipe._replace(label=f"{recipe.label}+fused", style=(*recipe.style, "fused"))

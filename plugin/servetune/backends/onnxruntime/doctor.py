@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import importlib.metadata
+import sys
 from collections.abc import Iterator
 
-from packaging.version import Version
-
+from servetune import versions
 from servetune.backends.finding import REINSTALL, Finding
 
 SUBJECT, REMEDY = "ONNX Runtime", f"{REINSTALL}: onnxruntime onnx."
+
+
+def no_blocks() -> str | None:
+    """Why the candidate `int8-blocks` cannot be had, if it cannot."""
+    import onnxruntime
+
+    if versions.release(onnxruntime) >= versions.BLOCKS_ONNXRUNTIME:
+        return None
+    least = versions.dotted(versions.BLOCKS_ONNXRUNTIME)
+    return f"it needs onnxruntime {least}, and would be the most exact INT8"
 
 
 def check() -> Iterator[Finding]:
@@ -35,8 +45,11 @@ def check() -> Iterator[Finding]:
     if len(owners) > 1:
         remedy = f"Run: pip uninstall {' '.join(owners)}; then install one of them."
         yield Finding(SUBJECT, "warning", f"{' and '.join(owners)} share one folder", remedy)
-    elif Version(onnxruntime.__version__).release < (1, 32):
+    elif versions.release(onnxruntime) < (1, 32):
         found += " can stall requests while an engine loads"
-        yield Finding(SUBJECT, "warning", found, "Run: pip install 'onnxruntime>=1.32'")
+        if reason := no_blocks():
+            found += f", and has no int8-blocks: {reason}"
+        where = "Run" if sys.version_info >= (3, 11) else "On Python 3.11 or later, run"
+        yield Finding(SUBJECT, "warning", found, f"{where}: pip install 'onnxruntime>=1.32'")
     else:
         yield Finding(SUBJECT, "ok", found)

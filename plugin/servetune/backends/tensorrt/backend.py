@@ -10,7 +10,7 @@ import torch
 
 from servetune.backends.interface import Backend, Order, Recipe, Source
 from servetune.backends.options import BuildOptions
-from servetune.backends.tensorrt import library
+from servetune.backends.tensorrt import library, modelopt
 from servetune.backends.tensorrt.build import check_options
 from servetune.backends.tensorrt.engine import weights_path
 from servetune.errors import Refusal
@@ -40,6 +40,9 @@ class TensorRT(Backend):
                 reason = f"it needs a GPU of compute capability {least[0]}.{least[1]}"
                 if recipe.label in wanted:
                     found.append(recipe._replace(impossible=reason))
+            elif recipe.precision not in modelopt.WITHOUT_MODELOPT and not modelopt.is_installed():
+                reason = f"it needs ModelOpt. {modelopt.remedy()}"
+                found.append(recipe._replace(impossible=reason))
             else:
                 named = wanted and not recipe.quantized
                 found.append(recipe._replace(unless=()) if named else recipe)

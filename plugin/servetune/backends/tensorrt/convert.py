@@ -10,6 +10,8 @@ from pathlib import Path
 from servetune.backends.onnx import graph
 from servetune.backends.onnx.graph import Ranges
 from servetune.backends.onnx.weights import check_node_names
+from servetune.backends.tensorrt import modelopt
+from servetune.backends.tensorrt.half import to_half
 from servetune.backends.tensorrt.library import is_rtx
 from servetune.errors import ServeTuneError, one_line
 
@@ -38,9 +40,8 @@ def convert(
     model = graph.load_model(source)
     check_node_names(model, keep_float)
     if precision != "fp32":
-        _load_modelopt()
-        from servetune.backends.tensorrt.half import to_half
-        from servetune.backends.tensorrt.qdq import insert_qdq, retype_as_fp8
+        if modelopt.is_installed() or precision not in modelopt.WITHOUT_MODELOPT:
+            _load_modelopt()
 
         if precision in ("fp16", "bf16"):
             model = to_half(model, precision, ranges or {}, keep_float)
@@ -50,6 +51,8 @@ def convert(
                 "Give a calibration set or a calibration cache."
             )
         else:
+            from servetune.backends.tensorrt.qdq import insert_qdq, retype_as_fp8
+
             insert_qdq(model, precision, ranges, keep_float)
             if precision == "fp8" or not is_rtx():
                 model = to_half(model, "fp16", ranges, ())
@@ -63,8 +66,8 @@ def _load_modelopt() -> None:
         importlib.import_module("modelopt.onnx.autocast")
     except ImportError as error:
         raise ServeTuneError(
-            f"ModelOpt cannot be loaded ({one_line(error)}), and every precision but fp32 needs "
-            "it. Run pip install 'servetune[modelopt]'."
+            f"ModelOpt cannot be loaded ({one_line(error)}), and bf16, int8 and fp8 need it. "
+            + modelopt.remedy()
         ) from None
     # It reports each step on standard output.
     importlib.import_module("modelopt.onnx.logging_config").configure_logging(logging.ERROR)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from packaging.requirements import Requirement
 
 from servetune.backends.finding import Finding
+from servetune.backends.tensorrt import modelopt
 from servetune.backends.tensorrt.library import describe, extra, load_library, logger, trt
 from servetune.errors import ServeTuneError, one_line
 
@@ -26,6 +27,8 @@ def check_modelopt() -> Iterator[Finding]:
     try:
         declared = importlib.metadata.requires("nvidia-modelopt") or []
     except importlib.metadata.PackageNotFoundError:
+        found = "not installed, so TensorRT has FP16 and FP32; it would add BF16, INT8 and FP8"
+        yield Finding("ModelOpt", "warning", found, modelopt.remedy())
         return
     version = importlib.metadata.version("onnx")
     for needed in map(Requirement, declared):
@@ -62,11 +65,13 @@ def check_library() -> Finding:
     )
     try:
         load_library()
-        for module in ("polygraphy.backend.trt", "modelopt.onnx.quantization"):
-            importlib.import_module(module)
+        importlib.import_module("polygraphy.backend.trt")
+        if modelopt.is_installed():
+            importlib.import_module("modelopt.onnx.quantization")
         trt.Builder(logger())
     except ServeTuneError as error:
         return Finding(SUBJECT, "fault", one_line(error).partition(". Run ")[0], remedy)
     except (ImportError, OSError, RuntimeError, TypeError) as error:
         return Finding(SUBJECT, "fault", one_line(error), remedy)
-    return Finding(SUBJECT, "ok", f"{describe()}, with ModelOpt and Polygraphy")
+    tools = "ModelOpt and Polygraphy" if modelopt.is_installed() else "Polygraphy"
+    return Finding(SUBJECT, "ok", f"{describe()}, with {tools}")

@@ -1,4 +1,4 @@
-"""FP16 and BF16 graphs, by ModelOpt's AutoCast."""
+"""FP16 and BF16 graphs, by ModelOpt's AutoCast. Without it, FP16 by ONNX Runtime's converter."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 import onnx_ir as ir
-from modelopt.onnx.autocast.convert import convert_to_f16
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from servetune.backends.onnx import graph
-from servetune.backends.onnx.editing import editing
+from servetune.backends.onnx.editing import editing, maker
 from servetune.backends.onnx.graph import MASK_LEVEL, Ranges
 from servetune.backends.onnx.weights import array
+from servetune.backends.tensorrt import modelopt
 
 _TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 _FP16_MAX = 65504.0
@@ -42,20 +42,46 @@ def to_half(
     kept = set(keep_fp32)
     if precision == "fp16":
         kept |= _overflowing_nodes(model, peaks)
-    # AutoCast copies, checks and serializes its input many times, so it gets no large weights.
+    # Both copy, check and serialize their input many times, so they get no large weights.
+    if modelopt.is_installed():
+        converted = _autocast(graph.skeleton(model), precision, kept)
+    else:
+        converted = _plain_fp16(graph.skeleton(model), kept)
+    _restore_weights(converted, model)
+    return converted
+
+
+def _autocast(model: ModelProto, precision: str, kept: set[str]) -> ModelProto:
+    from modelopt.onnx.autocast.convert import convert_to_f16
+
     silenced = logging.root.manager.disable
     logging.disable(logging.WARNING)  # It warns the root logger of each integer operator.
     try:
-        converted = convert_to_f16(
-            graph.skeleton(model),
+        return convert_to_f16(
+            model,
             low_precision_type=precision,
             keep_io_types=True,
             nodes_to_exclude=[f"^{re.escape(name)}$" for name in kept],
         )
     finally:
         logging.disable(silenced)
-    _restore_weights(converted, model)
-    return converted
+
+
+def _plain_fp16(model: ModelProto, kept: set[str]) -> ModelProto:
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    converted = ir.from_proto(
+        convert_float_to_float16(model, keep_io_types=True, node_block_list=sorted(kept))
+    )
+    converted.graph.sort()  # its casts come last
+    for node in converted.graph:
+        # Between two nodes that stay in FP32, it casts to FP16 and back.
+        middle = node.inputs[0] if node.op_type == "Cast" else None
+        if middle and maker(middle) == "Cast" and middle.dtype == TensorProto.FLOAT16:
+            source = middle.producer().inputs[0]
+            if node.attributes.get_int("to") == source.dtype == TensorProto.FLOAT:
+                node.replace_input_with(0, source)
+    return ir.to_proto(converted)
 
 
 def _constants(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:

@@ -6,12 +6,33 @@ ONNX Runtime's quantizer for the whole process, so call it only in a process of 
 
 from __future__ import annotations
 
+import importlib.util
+import sys
 import tempfile
 from pathlib import Path
 
 from safetensors.numpy import load_file
 
+from servetune import versions
 from servetune.backends.onnx import graph
+
+WITHOUT_MODELOPT = "fp16", "fp32"
+"""The precisions that TensorRT has even so."""
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("modelopt") is not None
+
+
+def remedy() -> str:
+    """ModelOpt would replace an older torch, which is why no other extra installs it."""
+    import torch
+
+    run = 'In the checkout, run: pip install ".[modelopt]"'
+    if sys.version_info >= (3, 11) and versions.release(torch) >= versions.MODELOPT_TORCH:
+        return run
+    least = versions.dotted(versions.MODELOPT_TORCH)
+    return f"It needs Python 3.11 and torch {least}. With those: {run[0].lower()}{run[1:]}"
 
 
 class _Reader:

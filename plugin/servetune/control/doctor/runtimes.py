@@ -13,8 +13,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from packaging.version import Version
-
+from servetune import versions
 from servetune.backends.finding import REINSTALL, Finding
 
 SUBJECT, REMEDY = "PyTorch", f"{REINSTALL}: torch onnxscript."
@@ -27,8 +26,14 @@ def check() -> Iterator[Finding]:
 
     importlib.import_module("onnxscript")
     found = f"torch {torch.__version__}"
-    if Version(torch.__version__).release < (2, 11):
-        yield Finding(SUBJECT, "fault", found, "Run: pip install 'torch>=2.11'")
+    if versions.release(torch) < versions.OLDEST_TORCH:
+        oldest = versions.dotted(versions.OLDEST_TORCH)
+        yield Finding(SUBJECT, "fault", found, f"Run: pip install 'torch>={oldest}'")
+    elif versions.traces():
+        lack = "exports by tracing, which refuses a few more modules and fixes more of their axes"
+        newer = versions.dotted(versions.EXPORTING_TORCH)
+        remedy = f"The status says where that happens. For such a model, try torch {newer}."
+        yield Finding(SUBJECT, "warning", f"{found} {lack}", remedy)
     else:
         yield Finding(SUBJECT, "ok", found)
 
