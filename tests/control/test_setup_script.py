@@ -15,7 +15,7 @@ case "$*" in
   "index versions"*--index-url*) [ -n "$CPU_INDEX_HAS" ] && echo "$CPU_INDEX_HAS";;
   "index versions"*) echo "Available versions: 2.16.0, $PIP_HAS";;
   show*) exit 1;;
-  install*) echo "$*" >>installed; [ "$*" != "install --editable .[$UNAVAILABLE]" ];;
+  install*) echo "$*" >>installed; [ "$*" != "install --editable .[$UNAVAILABLE,modelopt]" ];;
 esac
 """
 
@@ -61,7 +61,7 @@ def machine(tmp_path):
 def test_a_cpu_torch_that_pip_offers_comes_first_and_a_second_run_installs_nothing(machine):
     assert machine.installs("test", PIP_HAS="2.13.0+cpu, 2.9.1+cpu") == [
         "install torch==2.13.0+cpu",
-        "install --editable .[dev,tensorrt-rtx] tensorrt-rtx>=1.7,<1.8",
+        "install --editable .[dev,tensorrt-rtx,modelopt] tensorrt-rtx>=1.7,<1.8",
     ]
     assert machine.installs("test") == machine.installs("demo") == []
 
@@ -81,16 +81,16 @@ def test_a_gpu_gets_tensorrt_and_no_cpu_torch(machine, unavailable, last):
     machine.program("bin/nvidia-smi", "echo 'GPU 0: A card'")
     installs = machine.installs("demo", PIP_HAS="2.13.0+cpu", UNAVAILABLE=unavailable)
     assert "cpu" not in "".join(installs)
-    assert f".[{last}]" in installs[-1]
+    assert f".[{last},modelopt]" in installs[-1]
 
 
 @pytest.mark.parametrize(
     ("env", "last"),
     [
-        ({"TORCH_CUDA": "12.8"}, ".[tensorrt-cu12]"),
-        ({"TORCH_CUDA": "13.0"}, ".[tensorrt-cu13]"),
-        ({"TORCH_CUDA": "12.8", "TENSORRT": "tensorrt-rtx"}, ".[tensorrt-rtx-cu12]"),
-        ({"TORCH_CUDA": "12.8", "TENSORRT": "tensorrt-cu13"}, ".[tensorrt-cu13]"),
+        ({"TORCH_CUDA": "12.8"}, "tensorrt-cu12"),
+        ({"TORCH_CUDA": "13.0"}, "tensorrt-cu13"),
+        ({"TORCH_CUDA": "12.8", "TENSORRT": "tensorrt-rtx"}, "tensorrt-rtx-cu12"),
+        ({"TORCH_CUDA": "12.8", "TENSORRT": "tensorrt-cu13"}, "tensorrt-cu13"),
     ],
 )
 def test_a_gpu_gets_the_builds_for_torchs_cuda(machine, env, last):
@@ -99,7 +99,7 @@ def test_a_gpu_gets_the_builds_for_torchs_cuda(machine, env, last):
     installs = [
         line.removeprefix("install --editable ") for line in machine.installs("test", **env)
     ]
-    assert installs == [".[dev]", f".[{rtx}] {rtx}==1.4.0.76", last]
+    assert installs == [".[dev]", f".[{rtx},modelopt] {rtx}==1.4.0.76", f".[{last},modelopt]"]
 
 
 @pytest.mark.parametrize("user", ["0", "1000"])
