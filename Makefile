@@ -5,15 +5,16 @@ PYTEST = $(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reord
 # TorchServe imports OpenVINO where it is installed, and that import is reported to Intel.
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: help setup demo test test-all lint soak
+.PHONY: help setup demo test test-all test-oldest lint soak
 
 help:
-	@echo "make demo      tune a pretrained model in a real TorchServe"
-	@echo "make test      run the tests, but for the slow ones"
-	@echo "make test-all  run those, and then the slow ones"
-	@echo "make lint      run ruff, mypy and import-linter"
-	@echo "make soak      put a loaded server through swaps, drift, kills and damage"
-	@echo "make setup     only set up .venv and Java, as the others do first"
+	@echo "make demo         tune a pretrained model in a real TorchServe"
+	@echo "make test         run the tests, but for the slow ones"
+	@echo "make test-all     run those, and then the slow ones"
+	@echo "make test-oldest  test the main loop and tracing on Python 3.9 with torch 2.4"
+	@echo "make lint         run ruff, mypy and import-linter"
+	@echo "make soak         put a loaded server through swaps, drift, kills and damage"
+	@echo "make setup        only set up .venv and Java, as the others do first"
 
 setup:
 	@scripts/setup test
@@ -27,6 +28,10 @@ test: setup
 
 test-all: test
 	$(PYTEST) -m slow
+
+test-oldest: setup
+	@scripts/setup-oldest
+	.venv/oldest/bin/python -m pytest -n 2 --dist loadfile tests/oldest $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -143,7 +143,7 @@ def record(options: argparse.Namespace, result: dict[str, Any], device: torch.de
     """Append a result, with what it was measured on, to the file of `--json`."""
     versions = {"python": platform.python_version(), "torch": torch.__version__}
     for package in ("transformers", "onnxruntime", "openvino"):
-        versions |= {d.name: d.version for d in metadata.distributions(name=package)}
+        versions |= {d.metadata["Name"]: d.version for d in metadata.distributions(name=package)}
     result = result | {"hardware": hardware_of(device).description, "versions": versions}
     print(f"\n{result['hardware']}; {versions}\n", flush=True)
     if options.json:

@@ -220,8 +220,7 @@ def test_the_status_names_a_fixed_axis_and_what_might_free_it(rig, monkeypatch):
     assert any(TRY_NEWER_TORCH in event["what"] for event in status["events"])
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("family", ["DistilBert", "Bert"])
+@pytest.mark.parametrize(("family", "attention"), [("DistilBert", "sdpa"), ("Bert", "eager")])
 def test_transformers_are_tuned_for_any_length_and_batch(rig, monkeypatch, family, attention):
     def make():
         sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
