@@ -1,7 +1,7 @@
-"""ServeTune makes a model that TorchServe serves faster, from its own traffic.
+"""ServeTune makes a served model faster, from its own traffic.
 
-The names here are its builder as a library. Each is imported on first use, so that importing the
-package costs nothing.
+`tune` does it in any program, and the other names are its builder as a library. Each is imported on
+first use, so that importing the package costs nothing.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from servetune.backends.options import BuildOptions as BuildOptions
     from servetune.errors import ServeTuneError as ServeTuneError
+    from servetune.hosts.inprocess.tuning import tune as tune
     from servetune.library.build import BuildResult as BuildResult
     from servetune.library.build import build_engine as build_engine
     from servetune.settings import GateSettings as GateSettings
@@ -37,6 +38,7 @@ _MODULES = {
     "collect_ranges": "tuning.calibration.scales",
     "fit_profiles": "traffic.fitting",
     "read_calibration_cache": "tuning.calibration.cache",
+    "tune": "hosts.inprocess.tuning",
     "write_calibration_cache": "tuning.calibration.cache",
 }
 __all__ = list(_MODULES)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from servetune.data import Data
 from servetune.settings import Settings
@@ -30,8 +30,8 @@ class Host(NamedTuple):
 
     name: str
     version: str
-    folder: Path
-    """The model's own code and files."""
+    folder: Path | None
+    """The model's own code and files, if they lie apart."""
     roots: Sequence[object]
     """The objects that hold the modules."""
     settings: Callable[[], Settings]
@@ -39,3 +39,9 @@ class Host(NamedTuple):
     loader: Loader
     serial: bool = False
     """Whether it handles one request at a time, to which the calls of every thread then belong."""
+    has_requests: bool = True
+    """Whether it marks their bounds. If not, each call is one."""
+    code: str = ""
+    """A digest of the modules' code that neither the folder nor their classes' files hold."""
+    handover: Callable[[IO[bytes]], None] | None = None
+    """Writes what the loader is to read from standard input, and what no store may hold."""

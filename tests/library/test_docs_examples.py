@@ -1,4 +1,4 @@
-"""The examples of docs/library.md, run as they are written."""
+"""The examples of docs/library.md and docs/tune.md, run as they are written."""
 
 import re
 import shlex
@@ -8,11 +8,17 @@ import pytest
 
 import servetune
 
-PAGE = (Path(__file__).parents[2] / "docs" / "library.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+def blocks(language, page="library.md"):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+
+
+def test_the_examples_of_tune_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("SERVETUNE_HOME", str(tmp_path))
+    exec("\n".join(blocks("python", "tune.md")), names := {})
+    assert names["tuning"].status()["rows"] == 1
 
 
 def test_the_examples_run(tmp_path, monkeypatch, command, request):
@@ -28,4 +34,4 @@ def test_the_examples_run(tmp_path, monkeypatch, command, request):
 
 @pytest.mark.parametrize("name", sorted(set(servetune.__all__) - {"BuildResult"}))
 def test_each_entry_point_has_an_example(name):
-    assert name in "".join(blocks("python"))
+    assert name in "".join(blocks("python") + blocks("python", "tune.md"))

@@ -63,6 +63,6 @@ def load_metric(gate: GateSettings) -> Metric | None:
         metric: Metric = getattr(module, name)
     except (ImportError, AttributeError) as error:
         what = f"servetune.gate.metric is {gate.metric} but cannot be loaded ({one_line(error)})."
-        remedy = "Add the file to the archive with --extra-files."
+        remedy = "Add the file to the archive with --extra-files, or for tune() put it on sys.path."
         raise Untunable(what, remedy, "setting", "gate.metric") from error
     return metric

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from servetune.model.identity import is_plain
+from servetune.model.identity import computed, is_plain
 from servetune.model.notices import MISSING
 
 CONFIGS = ("config", "cfg")
@@ -42,8 +42,8 @@ class Attributes:
         self._scripted = isinstance(owner, torch.jit.ScriptModule)
         self._layer = isinstance(owner, nn.Module) and not self._scripted
         from_torch = type(owner).__module__.startswith("torch.")
-        self.modal = isinstance(owner, _MODAL) and _rate(owner) != 0
-        self.ignored = _BOOKKEEPING | {*ignored, *_computed(owner)}
+        self.modal = is_modal(owner)
+        self.ignored = _BOOKKEEPING | {*ignored, *computed(owner)}
         if self._may_be_evaled_late():
             self.ignored |= {"training"}
 
@@ -217,8 +217,6 @@ def _rate(layer: nn.Module) -> object:
     return getattr(layer, "p", getattr(layer, "dropout", 1))
 
 
-def _computed(owner: object) -> list[str]:
-    """What weight_norm, spectral_norm and pruning compute afresh before each call."""
-    hooks = vars(owner).get("_forward_pre_hooks", {}).values()
-    stock = [hook for hook in hooks if type(hook).__module__.startswith("torch.nn.utils")]
-    return [getattr(hook, "name", None) or getattr(hook, "_tensor_name", "") for hook in stock]
+def is_modal(layer: object) -> bool:
+    """Whether it is one of torch's layers that answer otherwise in training."""
+    return isinstance(layer, _MODAL) and _rate(layer) != 0

@@ -153,6 +153,9 @@ class Contents:
             content.follow(tensor)
             self._news += 1
 
+    def forked(self) -> None:
+        self._lock = threading.Lock()
+
     def forget(self, key: Hashable) -> None:
         if self._contents.pop(key, None):
             self._news += 1

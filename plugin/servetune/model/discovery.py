@@ -57,6 +57,18 @@ def reachable(roots: Iterable[object]) -> Iterator[tuple[str, nn.Module]]:
             queue.extend(((*path, str(key)), member) for key, member in members)
 
 
+def end_training(roots: list[object]) -> list[nn.Module]:
+    """Clear the flags as the user's `eval()` will. Returns the layers that had one.
+
+    Not by `eval()` itself, which some layers override to change their weights.
+    """
+    layers = [layer for _, module in reachable(roots) for layer in module.modules()]
+    training = [layer for layer in layers if getattr(layer, "training", False)]
+    for layer in training:
+        layer.training = False
+    return training
+
+
 def _is_frozen(module: nn.Module) -> bool:
     """`torch.jit.freeze` turns weights into constants of the graph."""
     return isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training")

@@ -59,10 +59,18 @@ def is_plain(value: object) -> bool:
     return type(value) in (bool, int, float) or (type(value) is str and value.isidentifier())
 
 
-def weights_digest(modules: Mapping[str, nn.Module]) -> str:
+def computed(owner: object) -> list[str]:
+    """What weight_norm, spectral_norm and pruning compute afresh before each call."""
+    hooks = vars(owner).get("_forward_pre_hooks", {}).values()
+    stock = [hook for hook in hooks if type(hook).__module__.startswith("torch.nn.utils")]
+    return [getattr(hook, "name", None) or getattr(hook, "_tensor_name", "") for hook in stock]
+
+
+def weights_digest(modules: Mapping[str, nn.Module], portable: bool = False) -> str:
+    """A `portable` one is also that of a pickled copy. Archives' targets are named by the other."""
     hasher = hashlib.sha256()
     for path, module in sorted(modules.items()):
-        for name, tensor in _tensors(unwrapped(module)):
+        for name, tensor in _tensors(unwrapped(module), portable):
             hasher.update(f"{path}.{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
             dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
             for chunk in dense.reshape(-1).split(_CHUNK) if dense.numel() else ():
@@ -70,22 +78,23 @@ def weights_digest(modules: Mapping[str, nn.Module]) -> str:
     return hasher.hexdigest()[:16]
 
 
-def _tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+def _tensors(module: nn.Module, portable: bool) -> Iterator[tuple[str, torch.Tensor]]:
     yield from module.named_parameters()
     yield from module.named_buffers()
     for path, part in module.named_modules():
         loose = [(k, v) for k, v in list(vars(part).items()) if type(v) is torch.Tensor]
+        loose = [(k, v) for k, v in loose if not (portable and k in computed(part))]
         yield from ((f"{path}.{k}", v) for k, v in loose if k[0] != "_" and v.is_leaf)
     if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "forward"):
         graph: Any = module.inlined_graph
         for index, node in enumerate(graph.findAllNodes("prim::Constant")):
             if node.hasAttribute("value") and node.kindOf("value") == "t":
-                yield f"constant.{index}", node.t("value")
+                yield f"constant.{0 if portable else index}", node.t("value")
 
 
-def code_digest(modules: Mapping[str, nn.Module], model_dir: Path) -> str:
+def code_digest(modules: Mapping[str, nn.Module], model_dir: Path | None) -> str:
     """Of the Python files at the top of the archive and of the source of every layer."""
-    files = set(model_dir.glob("*.py"))
+    files = set(model_dir.glob("*.py") if model_dir else ())
     scripts = []
     for module in modules.values():
         for part in unwrapped(module).modules():

@@ -36,6 +36,9 @@ _PLAIN = frozenset({type(None), bool, int, float})
 _LONGEST_OPTION = 24  # a longer string is content, and content is never recorded as text
 _MOST_CHILDREN = 256
 
+CONTAINERS: dict[str, type] = {}
+"""The classes that have been described, by name. An import may not find those of a script."""
+
 
 def flatten(value: Any, tensors: list[Tensor], subclasses: bool = False) -> Node:
     """The structure of `value`. Its tensors are appended to `tensors`."""
@@ -169,8 +172,14 @@ def describe(node: Node) -> list[Any]:
         return [CONSTANT, json.dumps(node[2])]
     if node[0] == OPAQUE:
         return list(node)
-    kind = f"{node[1].__module__}:{node[1].__qualname__}"
-    return [node[0], kind, [describe(child) for child in node[2]], *map(list, node[3:])]
+    return [node[0], name_of(node[1]), [describe(child) for child in node[2]], *map(list, node[3:])]
+
+
+def name_of(container: type) -> str:
+    """The same in a process that multiprocessing has spawned. `revive` knows it from now on."""
+    name = f"{container.__module__.replace('__mp_main__', '__main__')}:{container.__qualname__}"
+    CONTAINERS[name] = container
+    return name
 
 
 def structure_id(node: Node) -> str:
@@ -189,6 +198,7 @@ def revive(described: Sequence[Any], device: torch.device) -> Node:
     kind: Any = sys.modules.get(module)
     for part in name.split("."):
         kind = getattr(kind, part, None)
+    kind = CONTAINERS.get(detail, kind)
     container = isinstance(kind, type) and issubclass(kind, (tuple, list, dict, UserDict))
     if not (container or dataclasses.is_dataclass(kind)):
         what = f"The module takes a {name}, which the handler's initialize does not load."

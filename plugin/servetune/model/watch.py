@@ -93,6 +93,11 @@ class Watch:
         reason = self.check()
         return reason if reason is CHANGED or self.epoch == self._unmoved_at else None
 
+    def forked(self) -> None:
+        """The threads that may hold its locks are gone."""
+        self._lock = threading.RLock()
+        self._contents.forked()
+
     def end(self) -> None:
         """Count the module as changed from now on."""
         self._ended = True

@@ -19,7 +19,7 @@ from servetune.serving.recorder import Recorders
 from servetune.store.records import Heartbeat
 
 _UNCHANGED_EVERY = 10.0
-_URGENT = ("target", "engine", "reloads", "followed", "purges", "problem")
+_URGENT = ("target", "engine", "reloads", "followed", "purges", "problem", "closed")
 _REPLACED = Refusal(
     "module", "the handler replaced its module after initialize", "Keep the one that it loads."
 )
@@ -40,7 +40,7 @@ def first(host: Host) -> Heartbeat:
         seen=0.0,
         version=host.version,
         replica=digest(Process.current().namespace, os.getppid(), length=8),
-        model_dir=str(host.folder),
+        model_dir=str(host.folder or ""),
     )
 
 

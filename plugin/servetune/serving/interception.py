@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from servetune import backends
 from servetune.errors import Refusal, ServeTuneError, Untunable, one_line
 from servetune.hosting import Host
 from servetune.model.discovery import device_of, find_modules
@@ -36,7 +37,9 @@ class Interception:
             whole = find_modules(host.roots, None) if settings.modules else modules
             self.inner = tuple(path for path, one in modules.items() if one not in whole.values())
             self.device = device = device_of(modules.values())
+            backends.named(device.type, settings.backends)
             self.board.close_calls, self.board.on_gpu = settings.close_calls, device.type == "cuda"
+            self.board.take_turns = self.board.on_gpu and not host.has_requests
             self.interceptors = [Interceptor(*one, device, self.board) for one in modules.items()]
             for interceptor in self.interceptors:
                 interceptor.install()

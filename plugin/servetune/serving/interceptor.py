@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from servetune.backends.runner import Declined
+from servetune.backends.runner import IN_REQUEST, Declined
 from servetune.errors import Refusal
 from servetune.model import structure
 from servetune.model.discovery import unwrapped
@@ -50,7 +51,7 @@ class _Miss(NamedTuple):
 
 class Interceptor:
     def __init__(self, path: str, module: nn.Module, device: torch.device, board: Switchboard):
-        self._forward = module.forward
+        self._forward, self._patched = module.forward, vars(module).get("forward")
         functools.update_wrapper(self, self._forward, updated=())
         self.path, self.module, self.watch = path, module, Watch(module)
         self._device, self._device_type, self._board = device, device.type, board
@@ -65,14 +66,28 @@ class Interceptor:
         """Calls that were given no signature, by reason."""
         self._remedies = dict(REMEDIES)
 
+    def forked(self) -> None:
+        """Start afresh in the child, but for how the module was at first."""
+        self.states, self.passed, self._random = {}, defaultdict(int), Random().random
+        self.watch.forked()
+
     def install(self) -> None:
         vars(self.module)["forward"] = self
+
+    def remove(self) -> None:
+        """Whatever has been put around it since stays, and reaches the original through it."""
+        if vars(self.module).get("forward") is self:
+            vars(self.module)["forward"] = self._forward
+            if self._patched is None:
+                del vars(self.module)["forward"]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_forward"), name)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy of the module gets its own plain `forward`."""
+        if self._patched is not None:
+            return operator.getitem, ([self._patched], 0)
         return getattr, (self.module, "forward")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,6 +95,9 @@ class Interceptor:
             return self._forward(*args, **kwargs)
         board = self._board
         request = board.own.get(board.shared)
+        if board.take_turns:
+            with IN_REQUEST:
+                return self._answer(request, args, kwargs)
         if request.laps is None:
             return self._answer(request, args, kwargs)
         call, started = replace(request), time.perf_counter()
@@ -108,6 +126,8 @@ class Interceptor:
                 if type(result) is not _Miss:
                     return result
                 miss = result
+            if wake := self._board.wake:
+                wake()
         except Exception as error:  # noqa: BLE001 - tuning never fails a request
             self._board.faults.note("routing", error)
 

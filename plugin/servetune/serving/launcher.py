@@ -7,20 +7,28 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import IO
 
+from servetune.errors import one_line
 from servetune.machine import BUILDER_NICENESS
 from servetune.policy import Job, back_off
+from servetune.serving.faults import log
 from servetune.versions import in_own_group
 
 _LOG_BYTES = 4 * 2**20
+_FEEDER_PATIENCE = 1.0
 
 
 class Launcher:
     """Call it from a thread that lives as long as the worker: the builder dies with that thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, handover: Callable[[IO[bytes]], None] | None = None) -> None:
+        self._handover = handover
+        self._feeder: threading.Thread | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._crashes = self._rebuilds = 0
         self._not_before = 0.0
@@ -70,9 +78,21 @@ class Launcher:
             )
         with contextlib.suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, self._process.pid, BUILDER_NICENESS)
-        assert self._process.stdin is not None
-        with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
-            pipe.write(job.model_dump_json().encode())
+        # The builder reads the handover only when its turn on the device has come.
+        self._feeder = threading.Thread(
+            target=self._feed, args=(job, self._process.stdin), name="servetune-feed", daemon=True
+        )
+        self._feeder.start()
+
+    def _feed(self, job: Job, pipe: IO[bytes]) -> None:
+        try:
+            with contextlib.suppress(BrokenPipeError), pipe:
+                pipe.write(f"{job.model_dump_json()}\n".encode())
+                pipe.flush()
+                if self._handover:
+                    self._handover(pipe)
+        except Exception as error:  # noqa: BLE001 - the builder finds its input cut short
+            log.warning("servetune: copying the module failed: %s", one_line(error))
 
     def stop(self) -> None:
         """End the builder and its children. That counts as no crash."""
@@ -80,4 +100,6 @@ class Launcher:
             self._process.kill()
             self._process.wait()
             self.busy()
+        if self._feeder:
+            self._feeder.join(_FEEDER_PATIENCE)
         self._crashes, self._not_before, self.problem = 0, 0.0, None

@@ -85,7 +85,7 @@ class Planner:
             rest=worker.board.stopwatch.rest(),
             outputs=self._recorders.output_names({i.path for i in worker.interceptors}),
             loader=worker.host.loader,
-            model_dir=str(worker.host.folder),
+            model_dir=str(worker.host.folder or ""),
             python_path=tuple(sys.path),
             parent=os.getpid(),
         )

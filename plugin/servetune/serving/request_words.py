@@ -23,7 +23,7 @@ _SMALL_FILE = 2**16
 class Vocabulary:
     """A word is the model's own if its code or its configuration spells it out."""
 
-    def __init__(self, modules: Sequence[nn.Module], model_dir: Path) -> None:
+    def __init__(self, modules: Sequence[nn.Module], model_dir: Path | None) -> None:
         self._modules, self._model_dir = modules, model_dir
         self._foreign: dict[str, bool] = {}
 
@@ -43,10 +43,11 @@ class Vocabulary:
         return bool(missing)
 
     def _texts(self) -> Iterator[bytes]:
-        folder = self._model_dir
-        files = {file for kind in ("*.py", "*/*.py", "*.y*ml") for file in folder.glob(kind)}
-        # A large one is a tokenizer's, which spells every word.
-        files |= {file for file in folder.glob("*.json") if file.stat().st_size < _SMALL_FILE}
+        files: set[Path] = set()
+        if folder := self._model_dir:
+            files |= {file for kind in ("*.py", "*/*.py", "*.y*ml") for file in folder.glob(kind)}
+            # A large one is a tokenizer's, which spells every word.
+            files |= {file for file in folder.glob("*.json") if file.stat().st_size < _SMALL_FILE}
         parts = [part for module in self._modules for part in module.modules()]
         for module in self._modules:
             named = (*module.named_modules(), *module.named_parameters(), *module.named_buffers())

@@ -31,6 +31,10 @@ class Switchboard:
         self.off: str | None = None
         """Why every call goes straight to the original."""
         self.close_calls, self.on_gpu = 0.0, False
+        self.take_turns = False
+        """Whether each call must keep captures away itself, having no request that does."""
+        self.wake: Callable[[], None] | None = None
+        """Told of a call that the original is about to answer."""
         self.own: ContextVar[Request] = ContextVar("request")
         self.shared = Request()
         """For a call whose context has no request of its own."""

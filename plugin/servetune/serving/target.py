@@ -37,7 +37,7 @@ class Target:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         modules = {i.path: i.module for i in interceptors}
-        self.weights = _weights_digest(interceptors)
+        self.weights = _weights_digest(interceptors, portable=model_dir is None)
         attributes = [sorted(i.watch.attributes.items()) for i in interceptors]
         self.fingerprint = digest(
             self.weights, identity.code_digest(modules, model_dir), attributes
@@ -45,8 +45,9 @@ class Target:
         first = backends.get(next(k for k, kind in backends.DEVICES.items() if kind == device.type))
         release = _UNKNOWN if first.unavailable() else first.release()
         old = digest(self.fingerprint, f"{release} on {machine}", settings.gated_under())
-        if nested := nested_code(model_dir, ADDED):
+        if nested := worker.host.code or (model_dir and nested_code(model_dir, ADDED)):
             self.fingerprint = digest(self.fingerprint, nested)
+        model_dir = model_dir or Path(__file__).parent  # where nothing is baked
         own = digest(self.fingerprint, machine, settings.gated_under())
         self.id = heirs.target_id(model, partial(open_baked, model_dir), old, own)
         self.store = model.target(self.id)
@@ -78,7 +79,7 @@ class Target:
         return self.store.fetch(artifact)
 
 
-def _weights_digest(interceptors: Sequence[Interceptor]) -> str:
+def _weights_digest(interceptors: Sequence[Interceptor], portable: bool) -> str:
     """Of the weights that `initialize` left, though requests may be swapping them meanwhile.
 
     A module that is never caught with them gets no engine, even if they come back.
@@ -87,7 +88,7 @@ def _weights_digest(interceptors: Sequence[Interceptor]) -> str:
     for tries_left in reversed(range(_READINGS)):
         before = {i.watch: i.watch.lapses for i in interceptors}
         if not (tries_left and any(watch.check() is CHANGED for watch in before)):
-            found = identity.weights_digest(modules)
+            found = identity.weights_digest(modules, portable)
             moved = [w for w, lapses in before.items() if w.check() is CHANGED or w.lapses > lapses]
             if not (tries_left and moved):
                 break

@@ -203,3 +203,8 @@ class Heartbeat(Presence):
     faults: dict[str, int] = {}
     shadow_rows: int = 0
     shadow_figures: dict[str, float] = {}
+    closed: bool = False
+    """Whether it has stopped tuning, though its process may live on."""
+
+    def alive(self) -> bool:
+        return not self.closed and super().alive()

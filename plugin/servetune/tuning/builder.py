@@ -31,7 +31,7 @@ log = logging.getLogger("servetune")
 
 
 def main() -> None:
-    job = Job.model_validate_json(sys.stdin.buffer.read())
+    job = Job.model_validate_json(sys.stdin.buffer.readline())  # the rest is the loader's
     settle(job.parent)
     model = Store(job.home).model(job.model)
     catch_up(model)  # on a Ray node, no worker does
@@ -144,11 +144,12 @@ def _load(
     with initializing:
         roots = load(job, folder)
     modules = find_modules(roots, job.settings.modules)
-    if weights_digest(modules) != job.weights:
+    if weights_digest(modules, portable=not job.model_dir) != job.weights:
+        start = "initialize" if job.model_dir else "load"
         raise Untunable(
-            "A fresh initialize gives other weights than the worker has, so an engine built from "
+            f"A fresh {start} gives other weights than the worker has, so an engine built from "
             "it would be wrong.",
-            "Load every weight in initialize, and change none afterwards.",
+            f"Load every weight in {start}, and change none afterwards.",
         )
     torch.set_num_threads(job.build_threads)
     return modules

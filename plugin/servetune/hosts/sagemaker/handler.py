@@ -5,9 +5,10 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from servetune.hosts.sagemaker.toolkit import end_training, start_toolkit
+from servetune.hosts.sagemaker.toolkit import start_toolkit
 from servetune.hosts.torchserve.handler import TunedHandler, entry_point
 from servetune.hosts.torchserve.user_handler import UserHandler
+from servetune.model.discovery import end_training
 from servetune.serving.tuner import Tuner
 
 

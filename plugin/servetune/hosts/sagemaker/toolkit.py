@@ -8,14 +8,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from torch import nn
-
 from servetune.hosting import Host
 from servetune.hosts.sagemaker.archives import SETTINGS
 from servetune.hosts.torchserve import user_handler
 from servetune.hosts.torchserve.config_file import ConfigFile
 from servetune.hosts.torchserve.user_handler import UserHandler
-from servetune.model.discovery import reachable
+from servetune.model.discovery import end_training
 from servetune.policy import Job
 from servetune.settings import Settings
 
@@ -56,18 +54,6 @@ def load(job: Job, folder: Path) -> list[object]:
     roots = _roots(user_handler.start_handler(data["service"], context))
     end_training(roots)
     return roots
-
-
-def end_training(roots: list[object]) -> list[nn.Module]:
-    """Clear the flags as the `eval()` of a `predict_fn` will. Returns the layers that had one.
-
-    Not by `eval()` itself, which some layers override to change their weights.
-    """
-    layers = [layer for _, module in reachable(roots) for layer in module.modules()]
-    training = [layer for layer in layers if getattr(layer, "training", False)]
-    for layer in training:
-        layer.training = False
-    return training
 
 
 def _roots(handler: UserHandler) -> list[object]:

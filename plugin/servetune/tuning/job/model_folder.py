@@ -22,6 +22,8 @@ def enter(job: Job, store: TargetStore, folder: Path) -> None:
     if job.archive:
         with tarfile.open(store.fetch(job.archive) / _PACKED) as tar:
             extract_files(tar, folder)
+    elif not job.model_dir:
+        folder.mkdir(parents=True)
     else:
         shutil.copytree(
             source,

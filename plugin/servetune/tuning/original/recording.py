@@ -32,6 +32,7 @@ _NOT_REPRODUCED = (
     "The module that a fresh initialize gives does not reproduce the recorded answers, so an "
     "engine built from it would be wrong."
 )
+_GIVE_LOAD = "Pass load= to tune(): a function that makes the module, and all that it depends on."
 
 
 def read_calls(traffic: TrafficStore, entries: Iterable[Entry]) -> Iterator[Call]:
@@ -86,8 +87,8 @@ class Recording(Samples):
         for call in [call for call in cheap if call.outputs][:_REPRODUCED]:
             if not reproduces(call.outputs, original(call.inputs)):
                 # Rare dropout can leave the two calls of the proof equal, and show only here.
-                remedy = " ".join(RANDOM) if original.draws else "Load every weight in initialize."
-                raise Untunable(_NOT_REPRODUCED, remedy)
+                remedy = "Load every weight in initialize." if job.model_dir else _GIVE_LOAD
+                raise Untunable(_NOT_REPRODUCED, " ".join(RANDOM) if original.draws else remedy)
         self.outputs = self._outputs(original.result, job)
         self._hash(self.calls)
 

@@ -1,0 +1,1 @@
+"""The host of `servetune.tune`: any Python program."""

@@ -1,0 +1,204 @@
+"""The builder's copy of a module. It travels through a pipe, and is never written to a disk."""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import importlib
+import io
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from pathlib import Path
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import IO, Any
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from servetune.errors import Untunable, explained, one_line
+from servetune.hosting import Loader
+from servetune.hosts.inprocess.own_code import is_own, scripts
+from servetune.model import structure
+from servetune.model.notices import is_dense
+from servetune.policy import Job
+from servetune.versions import zip_equal
+
+ROOT = "module"
+"""The name that the tuned module has in signatures."""
+
+_GIVE_LOAD = "Pass load=, a function with no arguments that makes the same module again."
+_MEND_LOAD = "Have load make the module from files or a seed, and refer to no live object."
+
+
+class Copy:
+    """Making one pickles all but the weights, as they are now. Those are read when it is sent.
+
+    Classes and functions of the running script go by value, so that no builder imports it.
+    """
+
+    def __init__(self, module: nn.Module, load: Callable[[], nn.Module] | None) -> None:
+        self._scripts = scripts(module)
+        failure = ("load", _MEND_LOAD) if load else ("The module", _GIVE_LOAD)
+        with explained(f"{failure[0]} cannot be copied for the builder", failure[1]):
+            self._skeleton, self._weights = self._pickled(load or module)
+        data = {
+            "load": load is not None,
+            "training": getattr(module, "training", False),
+            "folder": os.getcwd(),
+            "scripts": [script.__name__ for script in self._scripts],
+            "dtype": structure.dtype_name(torch.get_default_dtype()),
+        }
+        with contextlib.suppress(RuntimeError):  # it was set for each backend
+            data["matmul"] = torch.get_float32_matmul_precision()
+        self.loader = Loader(function=f"{__name__}:receive", data=data)
+
+    def _pickled(self, value: object) -> tuple[bytes, list[Any]]:
+        pickler = _Pickler(file := io.BytesIO())
+        with _by_value(self._scripts):
+            pickler.dump(value)
+        return file.getvalue(), pickler.weights
+
+    def send(self, pipe: IO[bytes]) -> None:
+        """What `receive` reads. The containers are the classes that calls have been made with."""
+        containers, weights = self._pickled([*structure.CONTAINERS.values()])
+        pickle.dump((self._skeleton, containers), pipe)
+        for weight in (*self._weights, *weights):
+            pickle.dump(_bytes_of(weight), pipe, protocol=5)  # which makes no copy of them
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.weights: list[Any] = []
+        """In the order in which unpickling will ask for them."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_dense(value):
+            self.weights.append(value)
+            strides = torch.empty_like(value, device="meta").stride()
+            form = value.shape, strides, value.dtype, value.device
+            return _tensor, (type(value), value.requires_grad, *form), *_attributes(value)
+        if issubclass(type(value), torch.jit.ScriptModule):
+            self.weights.append(value)
+            return _script, ()
+        if issubclass(type(value), nn.Module) and is_parametrized(value):  # torch would refuse it
+            return vars(copyreg)["__newobj__"], (type(value),), *_attributes(value)
+        if type(value) is FunctionType and (home := _library_of(value)):
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            state = cells, value.__defaults__, value.__kwdefaults__, vars(value)
+            return _closure, (value.__code__, home), state, None, None, _fill_closure
+        return super().reducer_override(value)
+
+
+def _library_of(function: FunctionType) -> str | None:
+    """Of a library's inner function, such as a hook, which must share the library's globals."""
+    name = function.__globals__.get("__name__", "")
+    by_value = name in {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    if by_value or "<" not in function.__qualname__ or is_own(function.__code__):
+        return None
+    return (
+        name if getattr(sys.modules.get(name), "__dict__", None) is function.__globals__ else None
+    )
+
+
+def _closure(code: CodeType, home: str) -> FunctionType:
+    cells = tuple(CellType() for _ in code.co_freevars)
+    return FunctionType(code, vars(importlib.import_module(home)), closure=cells)
+
+
+def _fill_closure(function: FunctionType, state: Any) -> None:
+    values, function.__defaults__, function.__kwdefaults__, function.__dict__ = state
+    for cell, value in zip_equal(function.__closure__ or (), values):
+        cell.cell_contents = value
+
+
+@contextlib.contextmanager
+def _by_value(modules: list[ModuleType]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            known = cloudpickle.list_registry_pickle_by_value()
+            if module.__name__ in sys.modules.keys() - known:
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+def _attributes(value: object) -> tuple[object, ...]:
+    """The last four items of a reduction."""
+    return dict(vars(value)), None, None, _set_attributes
+
+
+def _set_attributes(value: object, attributes: dict[str, object]) -> None:
+    vars(value).update(attributes)
+
+
+def _bytes_of(weight: Any) -> Any:
+    if isinstance(weight, Tensor):
+        flat = weight.detach().resolve_conj().resolve_neg().contiguous().cpu()
+        return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
+    torch.jit.save(weight, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _next() -> Any:
+    return pickle.load(sys.stdin.buffer)
+
+
+def _tensor(
+    kind: type, requires_grad: bool, shape: torch.Size, strides: Any, dtype: Any, device: Any
+) -> Tensor:
+    tensor, data = torch.empty_strided(shape, strides, dtype=dtype, device=device), _next()
+    if tensor.numel():
+        tensor.copy_(torch.from_numpy(data).view(dtype).view(shape))
+    return nn.Parameter(tensor, requires_grad) if kind is nn.Parameter else tensor
+
+
+def _script() -> nn.Module:
+    module: nn.Module = torch.jit.load(io.BytesIO(_next()))
+    return module
+
+
+def _register_classes(module: nn.Module) -> None:
+    """A model of transformers gives no hidden states until its class has made one."""
+    models = {type(m): m for m in module.modules() if getattr(m, "_can_record_outputs", None)}
+    for kind, model in models.items():
+        with contextlib.suppress(Exception), torch.device("meta"):  # the samples will tell
+            kind(deepcopy(model.config))
+
+
+def receive(job: Job, folder: Path) -> list[object]:
+    """The builder's loader. `load` runs in the program's working folder."""
+    data = job.loader.data
+    with contextlib.suppress(OSError):
+        os.chdir(data["folder"])
+    sys.path[:] = dict.fromkeys([*map(os.path.abspath, job.python_path), *sys.path])
+    torch.set_default_dtype(getattr(torch, data["dtype"]))
+    torch.set_float32_matmul_precision(data.get("matmul", "highest"))
+    for name in () if data["load"] else data["scripts"]:
+        sys.modules.setdefault(name, ModuleType(name))  # so that nothing runs it again
+    try:
+        module, containers = map(pickle.loads, _next())
+    except Exception as error:
+        what = f"The builder's copy cannot be unpacked ({one_line(error)})."
+        raise Untunable(what, _MEND_LOAD if data["load"] else _GIVE_LOAD) from error
+    for container in containers:
+        structure.name_of(container)
+    if data["load"]:
+        module = module()
+        if not isinstance(module, nn.Module):
+            raise Untunable(
+                f"load returns a {type(module).__name__}.", "Have it return the module."
+            )
+        if getattr(module, "training", False) and not data["training"]:
+            module.eval()
+        if job.settings.modules is None:
+            module.to(job.device)
+    else:
+        _register_classes(module)
+    os.chdir(folder)
+    return [{ROOT: module}]

@@ -1,0 +1,201 @@
+"""`servetune.tune` short of a build: its arguments, the builder's copy and the code's digest."""
+
+import copy
+import functools
+import io
+import pickle
+import sys
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import servetune
+from servetune import ServeTuneError
+from servetune.control.status import model_status
+from servetune.hosts.inprocess.copying import Copy
+from servetune.hosts.inprocess.own_code import own_code_digest
+from servetune.model.identity import weights_digest
+from support import zoo
+
+
+def locked():
+    module = zoo.make("Classifier")
+    module.lock = threading.Lock()
+    return module
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"module": "model.pt"}, "got a str but takes a torch.nn.Module"),
+        ({"module": SimpleNamespace(model=nn.ReLU())}, r"Pass its \.model"),
+        ({"module": nn.ReLU()}, "no weights"),
+        ({"module": nn.Linear(2, 2, device="meta")}, "lie on meta"),
+        ({"module": locked()}, "cannot be copied.*lock.*Pass load="),
+        ({"name": None}, "name is None"),
+        ({"name": ""}, "name is ''"),
+        ({"name": "a\nb"}, r"name is 'a\\nb'"),
+        ({"name": "é" * 41}, "1 to 80 bytes"),
+        ({"name": "org/model"}, "Use 'org-model'"),
+        ({"load": "weights.pt"}, "load is a str"),
+        ({"load": 0}, "load is a int"),
+        ({"load": nn.ReLU()}, "load is a ReLU"),
+        ({"load": lambda path: None}, "no arguments"),
+        ({"load": functools.partial(print, threading.Lock())}, "load cannot be copied"),
+        ({"min_sample": 5}, "Did you mean min_samples"),
+        ({"gate": {"min_cosine": "high"}}, "gate.min_cosine"),
+        ({"gate": {"metric": "nowhere.py:loss"}}, "cannot be loaded"),
+        ({"modules": "bodi"}, "Did you mean body"),
+        ({"handler": "handler.py"}, "setting for archives"),
+        ({"builder": "ray://head:10001"}, "builds on this machine"),
+        ({"backends": "tensorrt"}, "no backend for the module's device"),
+    ],
+)
+def test_a_bad_argument_raises_at_once_and_changes_nothing(arguments, message, tmp_path):
+    arguments = {"module": zoo.make("Classifier"), "name": "m", "store": tmp_path} | arguments
+    with pytest.raises(ServeTuneError, match=message):
+        servetune.tune(**arguments)
+    assert "forward" not in getattr(arguments["module"], "__dict__", ())
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_module_is_tuned_once_at_a_time(tmp_path):
+    module = zoo.make("Classifier")
+    with servetune.tune(module, name="m", store=tmp_path):
+        for overlapping in (module, module.body, nn.Sequential(module)):
+            with pytest.raises(ServeTuneError, match="being tuned already"):
+                servetune.tune(overlapping, name="other", store=tmp_path)
+        servetune.tune(copy.deepcopy(module), name="other", store=tmp_path).close()
+
+
+def test_no_thread_runs_before_the_first_call_and_close_stores_the_last_samples(tmp_path):
+    module, threads = zoo.make("Classifier"), set(threading.enumerate())
+    with servetune.tune(module, name="a b.é", store=tmp_path, modules="body") as tuning:
+        assert model_status("a b.é")["why"] == "Waiting for the first call."
+        assert set(threading.enumerate()) <= threads
+        for _ in range(30):
+            module(torch.randn(1, 16))
+    assert (tuning.status()["state"], tuning.status()["rows"]) == ("stopped", 30)
+    assert tuning.status() == model_status("a b.é")
+
+
+def test_a_store_that_cannot_be_written_fails_no_call(tmp_path):
+    (tmp_path / "file").touch()
+    module, x = zoo.make("Classifier"), torch.randn(1, 16)
+    with servetune.tune(module, name="m", store=tmp_path / "file" / "store") as tuning:
+        assert module(x).equal(zoo.make("Classifier")(x))
+        deadline = time.monotonic() + 60
+        while tuning.status()["state"] != "untuned":
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        assert "Not a directory" in tuning.status()["why"]
+
+
+def doubled(module, x):
+    return 2 * type(module).forward(module, x)
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_copies_are_plain_modules_and_close_restores_the_forward(tmp_path, patched):
+    module, x = zoo.make("Classifier"), torch.randn(1, 16)
+    if patched:
+        module.forward = functools.partial(doubled, module)
+    before, expected = dict(vars(module)), module(x)
+    with servetune.tune(module, name="m", store=tmp_path):
+        torch.save(module, saved := io.BytesIO())
+        twins = copy.deepcopy(module), torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
+    assert b"servetune" not in saved.getvalue() and vars(module) == before
+    nn.init.zeros_(module.classifier.weight)
+    assert all(twin(x).equal(expected) for twin in twins)
+
+
+def odd_tensors():
+    module = zoo.make("Classifier")
+    module.twin = nn.Linear(32, 3)
+    module.twin.weight = module.classifier.weight
+    module.conv = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last).bfloat16()
+    module.register_buffer("spread", torch.arange(3).expand(2, 3), persistent=False)
+    module.loose = [torch.tensor(True), torch.empty(0, 2), torch.ones(2, dtype=torch.complex64)]
+    module.conv.weight.mark = "kept"
+    return module
+
+
+def normed(norm):
+    module = zoo.make("Classifier")
+    norm(module.classifier)
+    return module
+
+
+def bert():
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    module = BertModel(BertConfig(num_hidden_layers=1, vocab_size=9, **sizes)).eval()
+    module(torch.ones(1, 2).long(), output_hidden_states=True)  # which installs hooks
+    return module
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        odd_tensors,
+        bert,
+        lambda: normed(nn.utils.parametrizations.weight_norm),
+        lambda: normed(nn.utils.weight_norm),
+        lambda: torch.jit.script(zoo.make("Classifier")),
+        lambda: torch.jit.freeze(torch.jit.script(zoo.make("Classifier"))),
+        lambda: nn.Sequential(torch.jit.script(zoo.make("Classifier"))),
+        lambda: torch.compile(zoo.make("Classifier"), backend="eager"),
+        lambda: nn.LSTM(16, 4),
+    ],
+)
+def test_the_builders_copy_is_the_same_module(make, monkeypatch):
+    module, pipe = make(), io.BytesIO()
+    Copy(module, None).send(pipe)
+    pipe.seek(0)
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=pipe))
+    twin = pickle.loads(pickle.load(pipe)[0])
+    assert (
+        weights_digest({"": twin}, True) == weights_digest({"": module}, True) and not pipe.read()
+    )
+    x = torch.ones(1, 2).long() if make is bert else torch.randn(1, 16)
+    assert twin(x)[0].equal(module(x)[0])
+    if make is odd_tensors:
+        assert twin.twin.weight is twin.classifier.weight and twin.conv.weight.mark == "kept"
+        assert twin.conv.weight.stride() == module.conv.weight.stride()
+        torch.testing.assert_close(twin.loose, module.loose)
+
+
+CELL = """
+import torch
+LIMITS = {"top": 5}
+def clip(x, low=0):
+    return x.clamp(low, LIMITS["top"])
+class Net(torch.nn.Linear):
+    @torch.no_grad()
+    def forward(self, x):
+        return clip(super().forward(x)) * self.gain
+    @property
+    def gain(self):
+        return 2
+net = Net(2, 2)
+net.extra = lambda x: x + 1
+unrelated = 1
+"""
+
+
+def cell_digest(source):
+    exec(compile(source, "<cell>", "exec"), names := {"__name__": "notebook"})
+    return own_code_digest(names["net"])
+
+
+@pytest.mark.parametrize(
+    "edit", [("5", "6"), ("low=0", "low=1"), ("clamp", "clip"), ("n 2", "n 3"), ("x + 1", "x - 1")]
+)
+def test_an_edit_of_a_notebooks_code_changes_the_digest(edit):
+    same = "\n\n" + CELL.replace("unrelated = 1", "unrelated = 2")
+    assert cell_digest(CELL) == cell_digest(same) != cell_digest(CELL.replace(*edit))
