@@ -1,26 +1,23 @@
-# A CPU image. Build it in the repository's root, with wrapped archives in model_store/:
+# TorchServe's own CPU image, with ServeTune. This file has not been built: see docs/deployment.md.
+# Build it in the repository's root, with wrapped archives in model_store/:
 #   docker build -f deploy/Dockerfile -t servetune .
-FROM python:3.12-slim-bookworm
+FROM pytorch/torchserve:0.12.0-cpu
 
-# Debian keeps only the latest build of a package, so a pinned version would soon be gone.
-# hadolint ignore=DL3008
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends openjdk-17-jre-headless \
-    && rm -rf /var/lib/apt/lists/*
-
-WORKDIR /src
-COPY pyproject.toml README.md ./
-COPY plugin plugin
-COPY handlers handlers
-# The demo extra brings transformers. Add what your own handler imports.
-RUN pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu torch==2.13.0 \
-    && pip install --no-cache-dir "servetune[demo,s3]@file:///src" \
-    && useradd --create-home --uid 1000 serve
+# The image's user, model-server, owns the virtual environment that is first on PATH.
+WORKDIR /home/model-server
+COPY --chown=model-server pyproject.toml README.md src/
+COPY --chown=model-server plugin src/plugin
+COPY --chown=model-server handlers src/handlers
+# With these constraints pip fails rather than change the image's torch or numpy.
+# The ready-made handlers need transformers. Put what your own handler imports in its place.
+SHELL ["/bin/bash", "-o", "pipefail", "-c"]
+RUN pip list --format=freeze | grep -E '^(torch|numpy)' > src/constraints.txt \
+    && pip install --no-cache-dir --constraint src/constraints.txt \
+        "servetune[openvino,s3]@file:///home/model-server/src" "transformers==4.57.*" \
+    && rm -r src
 
 ENV OPENVINO_TELEMETRY_OPTOUT=1
-USER 1000
-WORKDIR /home/serve
-COPY deploy/config.properties ./
-COPY model_store model_store
-EXPOSE 8080 8082
-CMD ["torchserve", "--start", "--foreground", "--ncs", "--ts-config", "config.properties"]
+COPY --chown=model-server deploy/config.properties ./
+COPY --chown=model-server model_store model-store
+# The image's own entry point turns token authorization off, and outlives a server that has died.
+ENTRYPOINT ["torchserve", "--start", "--foreground", "--ncs", "--ts-config", "config.properties"]
