@@ -99,8 +99,8 @@ class S3Server:
 
 
 @contextlib.contextmanager
-def ray_cluster(folder: Path) -> Iterator[str]:
-    """One node with one CPU, in this process's environment. Yields its address."""
+def ray_cluster(folder: Path, for_driver: bool = False) -> Iterator[str]:
+    """One node with one CPU, in this process's environment. Yields a client's address."""
     head, client = free_ports(2)
     # Without this file Ray asks cloud metadata services where it runs, statistics on or off.
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -129,6 +129,6 @@ def ray_cluster(folder: Path) -> Iterator[str]:
                 if family.leader.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"Ray did not start:\n{(folder / 'ray.log').read_text()}")
                 time.sleep(0.2)
-            yield f"ray://{HOST}:{client}"
+            yield f"{HOST}:{head}" if for_driver else f"ray://{HOST}:{client}"
         finally:
             family.end(0)
