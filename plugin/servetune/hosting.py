@@ -5,7 +5,7 @@ A host makes a `Tuner` of a `Host`, starts it, and puts `tuner.board.request()` 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -23,6 +23,14 @@ class Loader(Data):
     """The host's own, as JSON."""
     patience: float = 120
     """The seconds for which the function may sleep before it counts as stuck."""
+
+
+class Read(NamedTuple):
+    """Something outside the modules that their code reads, such as a global."""
+
+    space: Mapping[str, Any]
+    name: str
+    value: object
 
 
 class Host(NamedTuple):
@@ -43,5 +51,9 @@ class Host(NamedTuple):
     """Whether it marks their bounds. If not, each call is one."""
     code: str = ""
     """A digest of the modules' code that neither the folder nor their classes' files hold."""
+    reads: Sequence[Read] = ()
+    """While one of these has another value, no engine answers."""
+    modeless: bool = False
+    """Whether `eval()` is known to make no difference to the modules."""
     handover: Callable[[IO[bytes]], None] | None = None
     """Writes what the loader is to read from standard input, and what no store may hold."""

@@ -48,6 +48,20 @@ def test_load_gives_the_builder_a_module_that_cannot_be_pickled(run, tmp_path):
     assert len((tmp_path / "runs").read_text().split()) == 1
 
 
+def test_a_forked_worker_stores_its_last_samples(run):
+    program = """
+import multiprocessing, torch, servetune
+net = torch.nn.Linear(16, 3)
+tuning = servetune.tune(net, name="net")
+def work():
+    for _ in range(8):
+        net(torch.randn(1, 16))
+(worker := multiprocessing.get_context("fork").Process(target=work)).start()
+worker.join()
+"""
+    assert run("-c", program + "tuning.close(); print(tuning.status()['rows'])") == "8\n"
+
+
 def test_a_model_of_transformers_keeps_its_hidden_states_and_may_get_eval_late(run):
     run(PROGRAMS / "encoder.py")
 

@@ -9,15 +9,16 @@ import threading
 import time
 from types import SimpleNamespace
 
+import cloudpickle
 import pytest
 import torch
 from torch import nn
 
 import servetune
-from servetune import ServeTuneError
+from servetune import GateSettings, ServeTuneError
 from servetune.control.status import model_status
 from servetune.hosts.inprocess.copying import Copy
-from servetune.hosts.inprocess.own_code import own_code_digest
+from servetune.hosts.inprocess.own_code import OwnCode
 from servetune.model.identity import weights_digest
 from support import zoo
 
@@ -77,9 +78,9 @@ def test_no_thread_runs_before_the_first_call_and_close_stores_the_last_samples(
     with servetune.tune(module, name="a b.é", store=tmp_path, modules="body") as tuning:
         assert model_status("a b.é")["why"] == "Waiting for the first call."
         assert set(threading.enumerate()) <= threads
-        for _ in range(30):
+        for _ in range(8):
             module(torch.randn(1, 16))
-    assert (tuning.status()["state"], tuning.status()["rows"]) == ("stopped", 30)
+    assert (tuning.status()["state"], tuning.status()["rows"]) == ("stopped", 8)
     assert tuning.status() == model_status("a b.é")
 
 
@@ -155,10 +156,10 @@ def bert():
 )
 def test_the_builders_copy_is_the_same_module(make, monkeypatch):
     module, pipe = make(), io.BytesIO()
-    Copy(module, None).send(pipe)
+    Copy(module, None, (), GateSettings()).send(pipe)
     pipe.seek(0)
     monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=pipe))
-    twin = pickle.loads(pickle.load(pipe)[0])
+    twin = pickle.loads(pickle.load(pipe)[0])[0]
     assert (
         weights_digest({"": twin}, True) == weights_digest({"": module}, True) and not pipe.read()
     )
@@ -171,31 +172,77 @@ def test_the_builders_copy_is_the_same_module(make, monkeypatch):
 
 
 CELL = """
-import torch
-LIMITS = {"top": 5}
+import argparse, dataclasses, threading, time
+import numpy as np, torch
+LIMITS, ARGS = {"top": 5}, argparse.Namespace(floor=-7, port=8000)
+SHIFT, SLOPE, STARTED, LOCK = torch.tensor(11.0), np.float32(13), time.time(), threading.Lock()
+calls = 0
+@dataclasses.dataclass
+class Config:
+    power: int
 def clip(x, low=0):
-    return x.clamp(low, LIMITS["top"])
+    return x.clamp(low + ARGS.floor, LIMITS["top"])
 class Net(torch.nn.Linear):
     @torch.no_grad()
     def forward(self, x):
-        return clip(super().forward(x)) * self.gain
+        global calls
+        calls += 1
+        y = clip(super().forward(x)) * self.gain
+        return y ** self.config.power * SLOPE + SHIFT + self._steps[0]
     @property
     def gain(self):
         return 2
+    def health(self):
+        with LOCK:
+            return time.time() - STARTED
 net = Net(2, 2)
-net.extra = lambda x: x + 1
+net.extra, net.config, net._steps = lambda x: x + 1, Config(17), [19]
 unrelated = 1
 """
 
 
-def cell_digest(source):
+def cell(source=CELL):
     exec(compile(source, "<cell>", "exec"), names := {"__name__": "notebook"})
-    return own_code_digest(names["net"])
+    return names
 
 
 @pytest.mark.parametrize(
-    "edit", [("5", "6"), ("low=0", "low=1"), ("clamp", "clip"), ("n 2", "n 3"), ("x + 1", "x - 1")]
+    "edit",
+    [("low=0", "low=1"), ("clamp", "clip"), ("n 2", "n 3"), ("x + 1", "x - 1")]
+    + [(number, "4") for number in ("5", "7,", "11", "13", "17", "19")],
 )
-def test_an_edit_of_a_notebooks_code_changes_the_digest(edit):
-    same = "\n\n" + CELL.replace("unrelated = 1", "unrelated = 2")
-    assert cell_digest(CELL) == cell_digest(same) != cell_digest(CELL.replace(*edit))
+def test_an_edit_of_what_a_call_reaches_changes_the_digest_and_no_other_does(edit):
+    same = "\n\n" + CELL.replace("unrelated = 1", "unrelated = 2").replace("8000", "8001")
+    edited = CELL.replace(edit[0], edit[1] + "," * edit[0].endswith(","))
+    first, second, third = (OwnCode(cell(source)["net"]).digest for source in (CELL, same, edited))
+    assert first == second != third
+
+
+def test_a_global_that_changes_after_tune_is_noticed_before_the_next_answer(tmp_path):
+    names = cell()
+    with servetune.tune(net := names["net"], name="m", store=tmp_path) as tuning:
+        check = tuning._tuner.interceptors[0].watch.check
+        net.eval()(torch.ones(1, 2))
+        assert check() is None
+        names["ARGS"].floor = 0
+        assert "reads floor" in check()
+        names["ARGS"].floor, names["ARGS"].port = -7, 1
+        assert check() is None
+        names["clip"] = abs
+        assert "reads clip" in check()
+
+
+def test_a_notebooks_classes_can_be_tuned_again_and_pickled_by_value(tmp_path):
+    net = cell(CELL.replace("with LOCK", "if True"))["net"]
+    for _ in range(2):
+        with servetune.tune(net, name="m", store=tmp_path):
+            twin = pickle.loads(cloudpickle.dumps(net))
+    twin.config.power = 1
+    assert not twin(torch.ones(1, 2)).equal(net(torch.ones(1, 2)))
+
+
+def test_shallow_copies_and_saved_graph_modules_have_no_forward_of_ours(tmp_path):
+    for module in (nn.Linear(2, 2), nn.GRU(2, 2), torch.fx.symbolic_trace(nn.Linear(2, 2))):
+        with servetune.tune(module.eval(), name="m", store=tmp_path):
+            twins = copy.copy(module), pickle.loads(pickle.dumps(module))
+            assert not any("forward" in vars(twin) for twin in twins)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor, nn
@@ -53,13 +55,21 @@ def squash_of(module: nn.Module) -> Squash | None:
     return "softmax" if theirs and kind.__name__.endswith(_ALWAYS_SOFTMAX) else None
 
 
+def metric_names(metric: str) -> tuple[str, str]:
+    """Of its Python module and of its function."""
+    file, _, name = metric.partition(":")
+    return file.removesuffix(".py").split("/")[-1], name
+
+
 def load_metric(gate: GateSettings) -> Metric | None:
     """The user's own metric function, from a file in the archive."""
     if gate.metric is None:
         return None
-    file, _, name = gate.metric.partition(":")
+    home, name = metric_names(gate.metric)
+    main = sys.modules["__main__"]  # which an import would run again
+    is_main = Path(getattr(main, "__file__", "")).stem == home and hasattr(main, name)
     try:
-        module = importlib.import_module(file.removesuffix(".py").split("/")[-1])
+        module = main if is_main else importlib.import_module(home)
         metric: Metric = getattr(module, name)
     except (ImportError, AttributeError) as error:
         what = f"servetune.gate.metric is {gate.metric} but cannot be loaded ({one_line(error)})."

@@ -93,7 +93,7 @@ class Attributes:
             methods = map(self.owner._c._get_method, self.owner._c._method_names())
             return not any("training" in method.code for method in methods)
         is_child = self._layer and bool(self.path)
-        return is_child and (isinstance(self.owner, _MODAL) or not _has_modes(type(self.owner)))
+        return is_child and (isinstance(self.owner, _MODAL) or not has_modes(type(self.owner)))
 
     def _items(self) -> Iterator[tuple[str, Any]]:
         if self._scripted:
@@ -203,7 +203,7 @@ def copied(value: Any) -> Any:
     return value.copy() if type(value) in (list, set, dict) else value
 
 
-def _has_modes(kind: type) -> bool:
+def has_modes(kind: type) -> bool:
     """Whether the code of a layer's class mentions `training`."""
     bases = [base for base in kind.__mro__ if base is not nn.Module]
     members = (getattr(m, "fget", m) for base in bases for m in vars(base).values())

@@ -72,10 +72,15 @@ def weights_digest(modules: Mapping[str, nn.Module], portable: bool = False) -> 
     for path, module in sorted(modules.items()):
         for name, tensor in _tensors(unwrapped(module), portable):
             hasher.update(f"{path}.{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-            dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-            for chunk in dense.reshape(-1).split(_CHUNK) if dense.numel() else ():
-                hasher.update(chunk.contiguous().cpu().view(torch.uint8).numpy().data)
+            for chunk in tensor_bytes(tensor):
+                hasher.update(chunk)
     return hasher.hexdigest()[:16]
+
+
+def tensor_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
+    dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    for chunk in dense.reshape(-1).split(_CHUNK) if dense.numel() else ():
+        yield chunk.contiguous().cpu().view(torch.uint8).numpy().data
 
 
 def _tensors(module: nn.Module, portable: bool) -> Iterator[tuple[str, torch.Tensor]]:

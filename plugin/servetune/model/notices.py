@@ -87,6 +87,12 @@ def _inherited(home: type, name: str) -> Callable[..., Any]:
     return lambda owner, *args: getattr(super(home, owner), name)(*args)
 
 
+@uncompiled
+def _is_heard(owner: object) -> bool:
+    """Apart, since cloudpickle copies a script's class with all the globals of its wrappers."""
+    return id(owner) in _listeners
+
+
 def _announced(change: Callable[[], Any], event: str, owner: object, *details: object) -> Any:
     listeners = filter(None, (one() for one in _listeners.get(id(owner), ())))
     afterwards = [done for one in listeners if (done := getattr(one, event)(owner, *details))]
@@ -99,9 +105,9 @@ def _announced(change: Callable[[], Any], event: str, owner: object, *details: o
 
 def _setting(original: Any) -> Any:
     def wrapper(self: object, name: str, value: object) -> None:
-        if is_dynamo_compiling() or id(self) not in _listeners:
+        if is_dynamo_compiling() or not _is_heard(self):
             return original(self, name, value)
-        if self.__dict__.get(name, _listeners) is value:  # as in every eval() but the first
+        if self.__dict__.get(name, original) is value:  # as in every eval() but the first
             return original(self, name, value)
         return _announced(partial(original, self, name, value), "writing", self, name, value)
 
@@ -115,7 +121,7 @@ def _deleting(original: Any) -> Any:
 
 def _rearranging(original: Any) -> Any:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not args or id(args[0]) not in _listeners:
+        if is_dynamo_compiling() or not args or not _is_heard(args[0]):
             return original(*args, **kwargs)
         return _announced(partial(original, *args, **kwargs), "rearranging", args[0])
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import FrameType
 from typing import Any, cast
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as registry
 from torch.utils.hooks import RemovableHandle
 
+from servetune.hosting import Read
 from servetune.model import notices
 from servetune.model.attributes import CONFIGS, MEMBERS, Attributes, copied, same
 from servetune.model.contents import Contents
@@ -23,6 +24,7 @@ CHANGED = "the module's weights or state changed after initialize"
 HOOKED = "the module has hooks, which an engine would not run"
 TRAINING = "the module is in training mode; call eval() in initialize"
 STEERED = "the module's attribute {} differs from its value after initialize"
+REBOUND = "the module's code reads {}, which differs from its value after initialize"
 REMEDIES = {
     CHANGED: "Load every weight in initialize, and change none afterwards.",
     HOOKED: "Remove them, or name a part that has none in servetune.modules.",
@@ -40,14 +42,15 @@ class Watch:
     forgiven. Any thread may call any method.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, reads: Sequence[Read] = (), modeless: bool = False):
+        self._reads = reads
         self._outer, inner = module, unwrapped(module)
         self.attributes = plain_attributes(inner)
         self.lapses = 0
         """Grows whenever the weights are not known to be as they were."""
         self._layers = list(inner.modules())
         self._forwards = {name for layer in self._layers for name in _names_of_forward(layer)}
-        self._owners = {id(owner.owner): owner for owner in _owners_in(module)}
+        self._owners = {id(owner.owner): owner for owner in _owners_in(module, modeless)}
         owners = self._owners.values()
         tensors: dict[Hashable, Tensor] = {id(t): t for owner in owners for t in owner.held}
         tensors |= {(owner, name): t for owner in owners for name, t in owner.tensors.items()}
@@ -75,6 +78,9 @@ class Watch:
         reason = self._difference()
         if reason is CHANGED or reason is TRAINING:
             return reason
+        for space, name, value in self._reads:
+            if (found := space.get(name)) is not value and not same(found, value):
+                return REBOUND.format(name)
         if (latest := RemovableHandle.next_id) != self._hooks_as_of:
             if self._hooked():
                 return HOOKED
@@ -229,12 +235,12 @@ def _is_like(before: object, value: object) -> bool:
     return isinstance(before, Tensor) and isinstance(value, Tensor) and before.shape == value.shape
 
 
-def _owners_in(module: nn.Module) -> Iterator[Attributes]:
+def _owners_in(module: nn.Module, modeless: bool) -> Iterator[Attributes]:
     """Every layer, and every config."""
     configs: dict[int, tuple[str, object]] = {}
     for path, layer in unwrapped(module).named_modules():
         # What is put in place of the outer `forward` runs around an engine too.
-        yield Attributes(path, layer, ("forward",) if layer is module else ())
+        yield Attributes(path, layer, ("forward",) * (layer is module) + ("training",) * modeless)
         for name in CONFIGS:
             config = vars(layer).get(name)
             if isinstance(getattr(config, "__dict__", None), dict):

@@ -8,6 +8,7 @@ from servetune import backends
 from servetune.errors import Refusal, ServeTuneError, Untunable, one_line
 from servetune.hosting import Host
 from servetune.model.discovery import device_of, find_modules
+from servetune.model.watch import Watch
 from servetune.serving.faults import log
 from servetune.serving.interceptor import Interceptor
 from servetune.serving.signature_state import SignatureState
@@ -40,7 +41,10 @@ class Interception:
             backends.named(device.type, settings.backends)
             self.board.close_calls, self.board.on_gpu = settings.close_calls, device.type == "cuda"
             self.board.take_turns = self.board.on_gpu and not host.has_requests
-            self.interceptors = [Interceptor(*one, device, self.board) for one in modules.items()]
+            self.interceptors = [
+                Interceptor(path, one, Watch(one, host.reads, host.modeless), device, self.board)
+                for path, one in modules.items()
+            ]
             for interceptor in self.interceptors:
                 interceptor.install()
         except Exception as error:  # noqa: BLE001 - tuning never fails a request

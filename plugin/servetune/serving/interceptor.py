@@ -22,6 +22,7 @@ from servetune.model.structure import build, flatten, flatten_call
 from servetune.model.watch import REMEDIES, Watch
 from servetune.serving.close_calls import CloseCalls
 from servetune.serving.gradients import differentiable
+from servetune.serving.plain_copies import keep_out
 from servetune.serving.signature_state import Capture, Live, SignatureState, capture, copies
 from servetune.serving.switchboard import Request, Switchboard
 from servetune.traffic.drift import CLOSE_CALL
@@ -50,10 +51,12 @@ class _Miss(NamedTuple):
 
 
 class Interceptor:
-    def __init__(self, path: str, module: nn.Module, device: torch.device, board: Switchboard):
-        self._forward, self._patched = module.forward, vars(module).get("forward")
+    def __init__(
+        self, path: str, module: nn.Module, watch: Watch, device: torch.device, board: Switchboard
+    ) -> None:
+        self._forward, self.patched = module.forward, vars(module).get("forward")
         functools.update_wrapper(self, self._forward, updated=())
-        self.path, self.module, self.watch = path, module, Watch(module)
+        self.path, self.module, self.watch = path, module, watch
         self._device, self._device_type, self._board = device, device.type, board
         self._checks_late = device.type == "cuda"
         """Whether the module is checked while the engine runs, when that costs no time."""
@@ -72,22 +75,23 @@ class Interceptor:
         self.watch.forked()
 
     def install(self) -> None:
+        keep_out(Interceptor)
         vars(self.module)["forward"] = self
 
     def remove(self) -> None:
         """Whatever has been put around it since stays, and reaches the original through it."""
         if vars(self.module).get("forward") is self:
             vars(self.module)["forward"] = self._forward
-            if self._patched is None:
+            if self.patched is None:
                 del vars(self.module)["forward"]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_forward"), name)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A copy of the module gets its own plain `forward`."""
-        if self._patched is not None:
-            return operator.getitem, ([self._patched], 0)
+        """For a class that copies its attributes in a way of its own."""
+        if self.patched is not None:
+            return operator.getitem, ([self.patched], 0)
         return getattr, (self.module, "forward")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -85,6 +85,7 @@ class Launcher:
         self._feeder.start()
 
     def _feed(self, job: Job, pipe: IO[bytes]) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})  # a program may die of it
         try:
             with contextlib.suppress(BrokenPipeError), pipe:
                 pipe.write(f"{job.model_dump_json()}\n".encode())

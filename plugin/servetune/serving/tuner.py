@@ -41,6 +41,7 @@ class Tuner(Interception):
     def __init__(self, host: Host, home: Home | None = None) -> None:
         super().__init__(host, home)
         self.on_beat: Callable[[Heartbeat], None] | None = None
+        self.on_wake: Callable[[], None] | None = None
         self._idle: Heartbeat | None = None
         """Of the process that waits for its first call: this one, or its parent."""
         self._reset()
@@ -71,6 +72,8 @@ class Tuner(Interception):
         with self._waking:
             if self.board.wake:
                 self.board.wake = None
+                if self.on_wake:
+                    self.on_wake()
                 self.start()
 
     def forked(self) -> None:

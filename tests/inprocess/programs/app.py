@@ -1,7 +1,9 @@
 """A server's module: it is imported by name, and tunes a class of its own while that goes on."""
 
 import copy
+import importlib
 import os
+import signal
 import threading
 
 import psutil
@@ -11,24 +13,36 @@ from common import QUICK, check, count_run, until
 import servetune
 
 count_run()
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+GAIN, LOCK = 8, threading.Lock()
+Gain = importlib.import_module("sibling").Gain
 
 
-class Net(torch.nn.Linear):
-    def forward(self, x):
-        return 8 * super().forward(x)
+class Net(torch.nn.Sequential):
+    def __init__(self):
+        super().__init__(torch.nn.Linear(16, 3), Gain())
+
+    def predict(self, x):
+        with LOCK:
+            return self(x)
+
+
+def loss(original, candidate):
+    return float(abs(original["output"] - candidate["output"]).max())
 
 
 def load():
-    net = Net(16, 3)
+    net = Net()
     net.load_state_dict(torch.load("weights.pt"))
     net.lock = threading.Lock()
     return net
 
 
-plain = Net(16, 3).eval()
+plain = Net().eval()
 torch.save(plain.state_dict(), "weights.pt")
 net = load().eval() if os.environ.get("LOAD") else copy.deepcopy(plain)
-tuning = servetune.tune(net, name="net", load=load if os.environ.get("LOAD") else None, **QUICK)
+settings = QUICK | {"gate": {"metric": "app.py:loss"}}
+tuning = servetune.tune(net, name="net", load=load if os.environ.get("LOAD") else None, **settings)
 
 
 def serve():

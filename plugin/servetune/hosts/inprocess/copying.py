@@ -9,7 +9,7 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from copy import deepcopy
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -21,11 +21,14 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from servetune.errors import Untunable, explained, one_line
-from servetune.hosting import Loader
-from servetune.hosts.inprocess.own_code import is_own, scripts
+from servetune.hosting import Loader, Read
+from servetune.hosts.inprocess.own_code import globals_of
+from servetune.hosts.inprocess.scripts import is_own, scripts
 from servetune.model import structure
+from servetune.model.answers import load_metric, metric_names
 from servetune.model.notices import is_dense
 from servetune.policy import Job
+from servetune.settings import GateSettings
 from servetune.versions import zip_equal
 
 ROOT = "module"
@@ -41,11 +44,18 @@ class Copy:
     Classes and functions of the running script go by value, so that no builder imports it.
     """
 
-    def __init__(self, module: nn.Module, load: Callable[[], nn.Module] | None) -> None:
-        self._scripts = scripts(module)
+    def __init__(
+        self,
+        module: nn.Module,
+        load: Callable[[], nn.Module] | None,
+        reads: Sequence[Read],
+        gate: GateSettings,
+    ) -> None:
+        self._scripts, self._needed = scripts(module), {id(read.value) for read in reads}
+        metric = load_metric(gate)
         failure = ("load", _MEND_LOAD) if load else ("The module", _GIVE_LOAD)
         with explained(f"{failure[0]} cannot be copied for the builder", failure[1]):
-            self._skeleton, self._weights = self._pickled(load or module)
+            self._skeleton, self._weights = self._pickled((load or module, metric))
         data = {
             "load": load is not None,
             "training": getattr(module, "training", False),
@@ -58,7 +68,7 @@ class Copy:
         self.loader = Loader(function=f"{__name__}:receive", data=data)
 
     def _pickled(self, value: object) -> tuple[bytes, list[Any]]:
-        pickler = _Pickler(file := io.BytesIO())
+        pickler = _Pickler(file := io.BytesIO(), self._needed)
         with _by_value(self._scripts):
             pickler.dump(value)
         return file.getvalue(), pickler.weights
@@ -72,12 +82,22 @@ class Copy:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: IO[bytes]) -> None:
+    """It leaves out the globals that cannot be pickled and are not `needed`. With None, all are."""
+
+    def __init__(self, file: IO[bytes], needed: Collection[int] | None = None) -> None:
         super().__init__(file)
+        self._needed = needed
+        self._left_out: dict[int, str] = {}
         self.weights: list[Any] = []
         """In the order in which unpickling will ask for them."""
 
     def reducer_override(self, value: Any) -> Any:
+        if name := self._left_out.get(id(value)):
+            return _LeftOut, (name,)
+        if type(value) is FunctionType and is_own(value.__code__) and self._needed is not None:
+            for name in globals_of(value):
+                if id(read := value.__globals__[name]) not in self._needed and _is_live(read):
+                    self._left_out[id(read)] = name
         if is_dense(value):
             self.weights.append(value)
             strides = torch.empty_like(value, device="meta").stride()
@@ -93,6 +113,27 @@ class _Pickler(cloudpickle.Pickler):
             state = cells, value.__defaults__, value.__kwdefaults__, vars(value)
             return _closure, (value.__code__, home), state, None, None, _fill_closure
         return super().reducer_override(value)
+
+
+def _is_live(value: object) -> bool:
+    """Such as a lock, a connection or a server."""
+    try:
+        if not issubclass(type(value), (type, FunctionType, ModuleType, nn.Module)):
+            _Pickler(io.BytesIO()).dump(value)
+    except Exception:  # noqa: BLE001 - an object may refuse in any way
+        return True
+    return False
+
+
+class _LeftOut:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        what = f"The global {self._name} cannot be copied for the builder."
+        raise Untunable(what, "Make the module without it.")
 
 
 def _library_of(function: FunctionType) -> str | None:
@@ -182,10 +223,13 @@ def receive(job: Job, folder: Path) -> list[object]:
     for name in () if data["load"] else data["scripts"]:
         sys.modules.setdefault(name, ModuleType(name))  # so that nothing runs it again
     try:
-        module, containers = map(pickle.loads, _next())
+        (module, metric), containers = map(pickle.loads, _next())
     except Exception as error:
         what = f"The builder's copy cannot be unpacked ({one_line(error)})."
         raise Untunable(what, _MEND_LOAD if data["load"] else _GIVE_LOAD) from error
+    if job.settings.gate.metric:
+        home, function = metric_names(job.settings.gate.metric)
+        setattr(sys.modules.setdefault(home, ModuleType(home)), function, metric)
     for container in containers:
         structure.name_of(container)
     if data["load"]:

@@ -1,121 +1,170 @@
-"""The user's own code: which of it a builder must not import, and what of it a module runs."""
+"""What a call of a module can reach of the user's own code, and of the values that it reads.
+
+A notebook has no file to take a checksum of, and a script's helpers and options may be anywhere.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dis
+import enum
 import inspect
 import sys
-import sysconfig
-import traceback
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
 from servetune.data import digest
+from servetune.hosting import Read
+from servetune.hosts.inprocess.scripts import is_own, is_own_module
+from servetune.model.identity import tensor_bytes
+from servetune.model.notices import is_dense
 
-_INSTALLED = {"site-packages", "dist-packages"}
-_CONSTANTS = (type(None), bool, int, float, complex, str, bytes)
-
-
-def scripts(module: nn.Module) -> list[ModuleType]:
-    """The Python modules that have led to this call, and those of layers that no import finds."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    callers = [f for f in frames if not f.f_globals.get("__name__", "").startswith("servetune.")]
-    names = {
-        frame.f_globals.get("__name__")
-        for frame in callers
-        if frame is callers[0] or frame.f_code.co_name == "<module>" or is_own(frame.f_code)
-    }
-    homes = {base.__module__ for layer in module.modules() for base in type(layer).__mro__}
-    names |= {name for name in homes if not _is_importable(name.partition(".")[0])}
-    return [sys.modules[name] for name in sys.modules.keys() & {*names, "__mp_main__"}]
+_CONSTANTS = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype)
+_STORES = ("STORE_GLOBAL", "STORE_ATTR")
+_NO_PART_OF_A_CALL = {"__init__", "__setattr__", "__delattr__", "__repr__"}
 
 
-def _is_importable(package: str) -> bool:
-    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-    return any(finder.find_spec(package, None) for finder in finders)
+class OwnCode:
+    """An attribute, of whatever object, is followed once some reached code has its name."""
 
+    def __init__(self, module: nn.Module) -> None:
+        self.names = {"forward"}
+        self._written: set[str] = set()
+        self._reads: list[Read] = []
+        self._unread: list[tuple[Mapping[str, Any], set[str], bool]] = []
+        """Namespaces, the names not yet followed, and whether they are to be polled."""
+        self._layers = {id(layer) for layer in module.modules()}
+        self._seen: dict[int, object] = {}
+        marks: list[object] = []
+        queue: list[object] = [*module.modules()]
+        while queue:
+            for value in queue:  # it grows
+                if (mark := _mark(value)) is not None:
+                    marks.append(mark)
+                elif id(value) not in self._seen:
+                    self._seen[id(value)] = value
+                    queue += self._parts(value)
+            queue = [*self._named()]
+        self.digest = digest(marks)
 
-def is_own(code: CodeType) -> bool:
-    return not code.co_filename.startswith("<frozen") and not _is_installed(code.co_filename)
+    @property
+    def reads(self) -> tuple[Read, ...]:
+        """Outside the layers. What the code itself writes is a cache or a count."""
+        return tuple(read for read in self._reads if read.name not in self._written)
 
+    def _named(self) -> Iterator[object]:
+        for space, left, polled in self._unread:
+            for name in sorted(left & self.names):
+                left.remove(name)
+                if polled or name != "training":  # eval() may yet come
+                    yield self._read(space, name) if polled else space.get(name)
 
-def _is_installed(file: str) -> bool:
-    path = Path(file)
-    return bool(_INSTALLED & {*path.parts}) or path.is_relative_to(sysconfig.get_path("stdlib"))
+    def _read(self, space: Mapping[str, Any], name: str) -> object:
+        self._reads.append(read := Read(space, name, space.get(name)))
+        return read.value
 
+    def _hold(self, owner: object) -> None:
+        space = vars(owner)
+        names = {name for name in list(space) if str(name)[:2] != "__"}
+        self._unread.append((space, names, id(owner) not in self._layers))
 
-def own_code_digest(module: nn.Module) -> str:
-    """Of the user's functions that its layers can reach, and of the constants that those read.
+    def _parts(self, value: Any) -> Iterator[object]:
+        kind = type(value)
+        if kind is CodeType:
+            self.names.update(value.co_names, (c for c in value.co_consts if type(c) is str))
+            steps = dis.get_instructions(value)
+            self._written.update(s.argval for s in steps if s.opname in _STORES)
+            yield from (value.co_code, *value.co_names, *value.co_consts)
+        elif kind is FunctionType:
+            yield vars(value).get("__wrapped__")
+            yield from self._function(value)
+        elif kind in (MethodType, staticmethod, classmethod):
+            yield from (value.__func__, getattr(value, "__self__", None))
+        elif kind is property:
+            yield value.fget
+        elif kind is partial:
+            yield from (value.func, value.args, value.keywords)
+        elif issubclass(kind, type):
+            yield from self._class(value)
+        elif issubclass(kind, ModuleType):
+            if is_own_module(value):
+                self._hold(value)
+        elif issubclass(kind, (set, frozenset)):
+            yield from sorted(repr(item) for item in value if type(item) in _CONSTANTS)
+        else:
+            yield from self._object(value)
 
-    A notebook has no file to take a checksum of, and a script's helpers may be in any file.
-    """
-    layers = list(module.modules())
-    queue: list[object] = [type(layer) for layer in layers]
-    queue += [value for layer in layers for value in vars(layer).values() if callable(value)]
-    marks, seen = [], set()
-    for value in queue:  # it grows
-        if type(value) in _CONSTANTS:
-            marks.append(repr(value))
-        elif id(value) not in seen:
-            seen.add(id(value))
-            queue += _parts(value)
-    return digest(marks)
+    def _function(self, function: FunctionType) -> Iterator[object]:
+        if not is_own(function.__code__):
+            yield function.__qualname__
+            return
+        yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
+        yield from (self._read(function.__globals__, name) for name in globals_of(function))
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # it is still empty
+                yield cell.cell_contents
 
+    def _class(self, kind: type) -> Iterator[object]:
+        """Python, or a library's base class, calls some methods with no word from the user."""
+        yield kind.__qualname__
+        if _is_own_class(kind):
+            theirs = [base for base in kind.__mro__ if not _is_own_class(base)]
+            for name, member in sorted(vars(kind).items()):
+                is_called = name[:2] == "__" or any(name in vars(base) for base in theirs)
+                if is_called and callable(member) and name not in _NO_PART_OF_A_CALL:
+                    yield self._read(vars(kind), name)
+            self._hold(kind)
+            yield from kind.__bases__
 
-def _parts(value: object) -> Iterator[object]:
-    kind = type(value)
-    if isinstance(value, CodeType):
-        yield from (value.co_code, *value.co_names, *value.co_consts)
-    elif isinstance(value, FunctionType):
-        yield vars(value).get("__wrapped__")
-        if is_own(value.__code__):
-            yield from (value.__code__, value.__defaults__, value.__kwdefaults__, *_read_by(value))
-    elif isinstance(value, (MethodType, staticmethod, classmethod)):
-        yield value.__func__
-    elif isinstance(value, property):
-        yield value.fget
-    elif isinstance(value, partial):
-        yield from (value.func, value.args, value.keywords)
-    elif isinstance(value, type):
-        if _is_own_module(sys.modules.get(value.__module__)):
-            members = sorted(vars(value).items())
-            yield from (
-                *value.__bases__,
-                {k: v for k, v in members if k[:2] != "__" or callable(v)},
-            )
-    elif kind is dict and isinstance(value, dict):
-        yield from (part for item in list(value.items()) for part in item)
-    elif kind in (list, tuple) and isinstance(value, (list, tuple)):
-        yield from value
-    elif isinstance(value, (set, frozenset)):
-        yield from sorted(repr(item) for item in value if type(item) in _CONSTANTS)
-    else:
+    def _object(self, value: Any) -> Iterator[object]:
+        kind = type(value)
         yield kind
+        if issubclass(kind, dict):
+            yield from (part for item in list(dict.items(value)) for part in item)
+        elif issubclass(kind, (list, tuple)):
+            yield from value
+        if issubclass(kind, nn.Module):
+            fields = vars(value)
+            yield from filter(callable, list(fields.values()))
+            if id(value) not in self._layers:
+                yield from (*value.parameters(False), *value.buffers(False), *value.children())
+        if kind.__dictoffset__:
+            self._hold(value)
+        yield from (getattr(value, name, None) for name in _own_slots(kind))
 
 
-def _is_own_module(module: ModuleType | None) -> bool:
-    """A notebook's has no file, and nor has one that is built into Python."""
-    if module is not None and module.__name__ in sys.builtin_module_names:
-        return False
-    return not _is_installed(getattr(module, "__file__", None) or "")
-
-
-def _read_by(function: FunctionType) -> Iterator[object]:
-    """Its globals, those of the user's modules among them, and what it has closed over."""
-    codes, spaces = [function.__code__], [function.__globals__]
+def globals_of(function: FunctionType) -> list[str]:
+    """The names of those that it reads."""
+    codes = [function.__code__]
     for code in codes:
         codes += filter(inspect.iscode, code.co_consts)
-    names = sorted({name for code in codes for name in code.co_names if name[:2] != "__"})
-    for space in spaces:
-        for value in (space[name] for name in names if name in space):
-            if not isinstance(value, ModuleType):
-                yield value
-            elif _is_own_module(value) and all(vars(value) is not known for known in spaces):
-                spaces.append(vars(value))
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # it is still empty
-            yield cell.cell_contents
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+    return sorted(name for name in names if name in function.__globals__ and name[:2] != "__")
+
+
+def _mark(value: Any) -> object:
+    """What stands for a plain value in the digest. None for anything else."""
+    kind = type(value)
+    if kind in _CONSTANTS or issubclass(kind, (np.generic, enum.Enum)):
+        return repr(value)
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.shape, zlib.crc32(value.tobytes())
+    if issubclass(kind, Tensor) and is_dense(value):
+        return [*value.shape, *map(zlib.crc32, tensor_bytes(value))]
+    return None
+
+
+def _is_own_class(kind: type) -> bool:
+    return is_own_module(sys.modules.get(kind.__module__))
+
+
+def _own_slots(kind: type) -> list[str]:
+    return [name for name in vars(kind).get("__slots__", ()) if _is_own_class(kind)]

@@ -7,12 +7,16 @@ import contextlib
 import os
 import threading
 import time
+from multiprocessing.util import Finalize
+
+import torch
 
 from servetune.serving.tuner import Tuner
 
 PATIENCE = 5.0
 """Seconds for which an exit waits for the last samples to be stored."""
 _FORK_PATIENCE = 30.0
+_FIRST = os.getpid()
 
 tuners: list[Tuner] = []
 _forking = threading.local()
@@ -33,6 +37,15 @@ def _in_child() -> None:
     for tuner in tuners:
         with tuner.board.faults.border("starting after a fork"):
             tuner.forked()
+
+
+def on_wake() -> None:
+    # A forked worker of multiprocessing's skips atexit.
+    Finalize(None, _at_exit, exitpriority=0)
+    if os.getpid() != _FIRST:
+        # This has torch give up the parent's thread pool. Else its exit would wait for whichever
+        # of our threads has come to have the id of one of those.
+        torch.set_num_threads(torch.get_num_threads())
 
 
 def _at_exit() -> None:

@@ -6,10 +6,11 @@ import contextlib
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from servetune.control.status import model_status
@@ -17,9 +18,8 @@ from servetune.errors import ServeTuneError, did_you_mean
 from servetune.hosting import Host
 from servetune.hosts.inprocess import metrics, process
 from servetune.hosts.inprocess.copying import ROOT, Copy
-from servetune.hosts.inprocess.own_code import own_code_digest
-from servetune.model.answers import load_metric
-from servetune.model.attributes import is_modal
+from servetune.hosts.inprocess.own_code import OwnCode
+from servetune.model.attributes import has_modes, is_modal
 from servetune.model.discovery import end_training, unwrapped, weights
 from servetune.serving.interceptor import Interceptor
 from servetune.serving.reporter import Reporter
@@ -33,6 +33,7 @@ _NOT_HERE = {
     "builder": "Leave it out: tune() builds on this machine, where the module is.",
 }
 
+_T = TypeVar("_T")
 _lock = threading.RLock()
 
 
@@ -89,31 +90,52 @@ def tune(
         parsed = _parsed(settings, module)
         if os.environ.get("SERVETUNE_BUILDER"):  # `load` has imported the program
             return Tuning(name, None)
-        with _as_it_will_serve(module):
-            copy, code = Copy(module, load), own_code_digest(module)
-            host = Host(name, "1.0", None, [{ROOT: module}], lambda: parsed, copy.loader)
-            host = host._replace(code=code, handover=copy.send, has_requests=False)
-            # Reading the weights starts OpenMP's threads, which this one would miss after a fork.
-            with ThreadPoolExecutor(1) as pool:
-                tuner = pool.submit(Tuner, host).result()
+        tuner = _intercept(module, name, load, parsed)
         if tuner.refusal:
             raise ServeTuneError(f"{name} cannot be tuned: {tuner.board.off}")
-        tuner.on_beat = Reporter(tuner, metrics.send).report
+        tuner.on_beat, tuner.on_wake = Reporter(tuner, metrics.send).report, process.on_wake
         process.tuners.append(tuner)
     tuner.start_on_first_call()
     return Tuning(name, tuner)
 
 
-@contextlib.contextmanager
-def _as_it_will_serve(module: nn.Module) -> Iterator[None]:
-    """A module that could not be tuned in training mode is taken to get its `eval()` later."""
-    awaits_eval = any(is_modal(layer) and layer.training for layer in module.modules())
-    training = end_training([{ROOT: module}]) if awaits_eval else []
+def _intercept(
+    module: nn.Module, name: str, load: Callable[[], nn.Module] | None, settings: Settings
+) -> Tuner:
+    """A module that is in training mode, where that matters, is taken to get its `eval()` later."""
+    code = _aside(OwnCode, module)
+    modeless = "training" not in code.names and all(map(_may_get_eval, module.modules()))
+    training = [] if modeless else end_training([{ROOT: module}])
     try:
-        yield
+        copy = Copy(module, load, code.reads, settings.gate)
+        host = Host(name, "1.0", None, [{ROOT: module}], lambda: settings, copy.loader)
+        host = host._replace(code=code.digest, reads=code.reads, modeless=modeless)
+        return _aside(Tuner, host._replace(handover=copy.send, has_requests=False))
     finally:
         for layer in training:
             layer.training = True
+
+
+def _may_get_eval(layer: nn.Module) -> bool:
+    """Whether it is in training mode, and no different for that."""
+    if isinstance(layer, torch.jit.ScriptModule):
+        return False
+    return layer.training and not (is_modal(layer) or has_modes(type(layer)))
+
+
+def _aside(work: Callable[[Any], _T], argument: object) -> _T:
+    """Reading weights starts OpenMP's threads, which the caller would miss after a fork."""
+    result: Future[_T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work(argument))
+        except Exception as error:  # noqa: BLE001 - it is raised in the caller's thread
+            result.set_exception(error)
+
+    (thread := threading.Thread(target=run)).start()  # an executor refuses once main has ended
+    thread.join()
+    return result.result()
 
 
 def _status(tuner: Tuner) -> dict[str, Any]:
@@ -185,7 +207,6 @@ def _parsed(given: Mapping[str, Any], module: nn.Module) -> Settings:
     for key, remedy in _NOT_HERE.items():
         if getattr(settings, key):
             raise ServeTuneError(f"{key} is a setting for archives. {remedy}")
-    load_metric(settings.gate)
     parts = [path for path, _ in unwrapped(module).named_modules() if path]
     for path in settings.modules or ():
         if path not in parts:
