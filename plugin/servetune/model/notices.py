@@ -87,7 +87,6 @@ def _inherited(home: type, name: str) -> Callable[..., Any]:
     return lambda owner, *args: getattr(super(home, owner), name)(*args)
 
 
-@uncompiled
 def _is_heard(owner: object) -> bool:
     """Apart, since cloudpickle copies a script's class with all the globals of its wrappers."""
     return id(owner) in _listeners
