@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import itertools
 import math
 import sys
@@ -98,6 +100,30 @@ def traces() -> bool:
     import torch
 
     return release(torch) < EXPORTING_TORCH
+
+
+def mended_exporter() -> contextlib.AbstractContextManager[object]:
+    """Torch 2.4 cannot export attention that is given a `scale`, as ViT's and Whisper's are."""
+    from unittest.mock import patch
+
+    import torch
+
+    if release(torch) >= (2, 5):
+        return contextlib.nullcontext()
+    helpers = importlib.import_module("torch.onnx._internal.jit_utils")
+    usual = helpers._const_if_tensor
+
+    def constant(graph: object, value: object) -> object:
+        return usual(graph, torch.tensor(value) if isinstance(value, float) else value)
+
+    return patch.object(helpers, "_const_if_tensor", constant)
+
+
+def finds_external_weights() -> bool:
+    """Whether ONNX Runtime can be told where the weights lie of a model that it gets as bytes."""
+    import onnxruntime
+
+    return release(onnxruntime) >= (1, 21)
 
 
 def uncompiled(function: Any) -> Any:

@@ -96,6 +96,10 @@ BY_SIZE = {
     "data": (lambda _, h: h + h.data, lambda b, n: True),
     "assignments": (assigns, lambda b, n: True),
     "attention": (attends, lambda b, n: True),
+    "scaled attention": (
+        lambda _, h: nn.functional.scaled_dot_product_attention(*[h[:, None]] * 3, scale=0.3),
+        lambda b, n: True,
+    ),
 }
 
 

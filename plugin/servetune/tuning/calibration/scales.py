@@ -17,7 +17,7 @@ from servetune.backends.onnx.weights import has_range
 from servetune.errors import ServeTuneError, explained
 from servetune.tuning.calibration.histogram import Histogram
 from servetune.tuning.calibration.sets import CalibrationSet
-from servetune.versions import zip_equal
+from servetune.versions import finds_external_weights, zip_equal
 
 METHODS = ("max", "entropy", "percentile")
 _FLOAT_MAX = float(np.finfo(np.float32).max)
@@ -75,7 +75,7 @@ def observe(
 
     What `reduce` adds to a private copy of the graph spares holding all of the tensors at once.
     """
-    model = graph.load_model(path, weights=False)
+    model = graph.load_model(path, weights=not finds_external_weights())
     graph.infer_types(model)
     with editing(model, "servetune_probe") as editor:
         values, results = ir.convenience.create_value_mapping(editor.graph), {}

@@ -152,7 +152,7 @@ def _export_trace(
 
     traced = _Traced(flat, varying, len(options["output_names"]))
     options = options | {"dynamic_axes": varying, "training": torch.onnx.TrainingMode.PRESERVE}
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch, versions.mended_exporter():
         raw = Path(scratch, path.name)
         torch.onnx.export(traced, inputs, str(raw), dynamo=False, **options)
         if not tidy(raw, path):
