@@ -11,6 +11,7 @@ from servetune.backends.interface import Backend, Order, Recipe, Source
 from servetune.backends.onnx import graph
 from servetune.backends.onnx.session import Session
 from servetune.backends.onnxruntime.doctor import no_blocks
+from servetune.errors import ServeTuneError
 
 _SMOOTHED = Recipe("int8-smoothed", "int8", 2, levelled="smoothed", shares_scales=True)
 _FP32 = Recipe("fp32", "fp32")
@@ -44,6 +45,8 @@ class OnnxRuntime(Backend):
         from servetune.backends.onnxruntime.by_row import convert_by_row
 
         recipe, source, engine = order.recipe, order.source, order.engine
+        if "blocks" in recipe.style and (reason := no_blocks()):
+            raise ServeTuneError(f"{recipe.label} cannot be built: {reason}. Choose another.")
         if "fused" in recipe.style:
             from servetune.backends.onnxruntime.fusion import fuse_attention
 
