@@ -11,7 +11,7 @@ help:
 	@echo "make demo         tune a pretrained model in a real TorchServe"
 	@echo "make test         run the tests, but for the slow ones"
 	@echo "make test-all     run those, and then the slow ones"
-	@echo "make test-oldest  test the main loop and tracing on Python 3.9 with torch 2.4"
+	@echo "make test-oldest  test the main loop, tracing and tune() on Python 3.9 with torch 2.4"
 	@echo "make lint         run ruff, mypy and import-linter"
 	@echo "make soak         put a loaded server through swaps, drift, kills and damage"
 	@echo "make setup        only set up .venv and Java, as the others do first"
@@ -31,7 +31,7 @@ test-all: test
 
 test-oldest: setup
 	@scripts/setup-oldest
-	.venv/oldest/bin/python -m pytest -n 2 --dist loadfile tests/oldest $(ARGS)
+	.venv/oldest/bin/python -m pytest -n 2 --dist loadfile tests/oldest tests/inprocess/test_tune.py $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -140,15 +140,22 @@ def uncompiled(function: Any) -> Any:
     def outside_dynamo(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return function(*args, **kwargs)
-        compiler = frames.set_eval_frame(None)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            frames.set_eval_frame(compiler)
+        return _without_compiler(function, args, kwargs)
 
     outside_dynamo.__code__ = outside_dynamo.__code__.replace()  # Dynamo knows a method by its code
     frames.skip_code(outside_dynamo.__code__)
+    frames.skip_code(_without_compiler.__code__)
     return outside_dynamo
+
+
+def _without_compiler(function: Any, args: Any, kwargs: Any) -> Any:
+    """Apart, since cloudpickle may copy a wrapper with all that it has closed over."""
+    frames = vars(sys.modules["torch"])["_C"]._dynamo.eval_frame
+    compiler = frames.set_eval_frame(None)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        frames.set_eval_frame(compiler)
 
 
 def storage_users(address: int) -> float:

@@ -23,6 +23,12 @@ from servetune.model.identity import weights_digest
 from support import zoo
 
 
+@pytest.fixture(autouse=True)
+def own_home(private_home, tmp_path_factory, monkeypatch):
+    """tune() points from the default store to its own."""
+    monkeypatch.setenv("SERVETUNE_HOME", str(tmp_path_factory.mktemp("home")))
+
+
 def locked():
     module = zoo.make("Classifier")
     module.lock = threading.Lock()

@@ -1,7 +1,5 @@
 """`servetune build`"""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,7 +24,7 @@ if TYPE_CHECKING:
 _DATA, _GATE, _TENSORRT, _LIMITS = "Calibration", "Gate", "TensorRT", "Limits"
 
 
-def _option(panel: str | None, text: str, *names: str, **details: Any) -> Any:
+def _option(panel: Optional[str], text: str, *names: str, **details: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, **details)
 
 
@@ -121,7 +119,7 @@ def build(
             "Leave it out: each file of a folder is a batch, and --profile shapes the engine."
         )
 
-    def read(path: Path | None) -> CalibrationSet | None:
+    def read(path: Optional[Path]) -> Optional[CalibrationSet]:
         if path is None:
             return None
         if path.is_file():
@@ -158,7 +156,7 @@ def build(
     typer.echo("\n".join(_summary(result)))
 
 
-def _summary(result: BuildResult) -> Iterator[str]:
+def _summary(result: "BuildResult") -> Iterator[str]:
     yield f"Wrote {result.path}: {result.backend}, {result.precision}, in {result.seconds:.1f} s."
     if result.candidate != result.precision:
         yield f"Candidate: {result.candidate}"
@@ -190,7 +188,7 @@ def _gate_settings(items: list[str]) -> GateSettings:
     return parse_settings(apply_overrides({}, assignments)).gate
 
 
-def _items(values: list[str] | None) -> list[str]:
+def _items(values: Optional[list[str]]) -> list[str]:
     return [item.strip() for value in values or () for item in value.split(",") if item.strip()]
 
 

@@ -1,7 +1,5 @@
 """The commands that act on one served model, or write a file of it."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import Annotated, Optional

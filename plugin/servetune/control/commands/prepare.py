@@ -1,7 +1,5 @@
 """The commands that need no served model: `demo`, `wrap`, `doctor` and `endpoint`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated, Optional
 

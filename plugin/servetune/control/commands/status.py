@@ -1,7 +1,5 @@
 """`servetune status`."""
 
-from __future__ import annotations
-
 import json
 from typing import Annotated, Any, Optional
 
