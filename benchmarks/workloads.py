@@ -35,8 +35,9 @@ MODELS = {
     "resnet": ("microsoft/resnet-50", "image_classification"),
     "vit": ("google/vit-base-patch16-224", "image_classification"),
 }
-TRAFFIC = ("single", "batches", "clusters", "padded")
+TRAFFIC = ("single", "batches", "clusters", "padded", "passages")
 PADDED_LENGTH = 150
+_PASSAGES = 32  # a call
 _LONG_TEXT = 6  # sentences joined, in the second cluster
 _CLASSES = {
     "text_classification": transformers.AutoModelForSequenceClassification,
@@ -109,6 +110,8 @@ class Workload:
     def requests(self) -> list[Any]:
         """One pass of the traffic: for each call, a text or a JPEG, or a list of them."""
         items = self._texts() if self.is_text else self._photographs()
+        if self.traffic == "passages":
+            return [items[i : i + _PASSAGES] for i in range(0, len(items) + 1 - _PASSAGES, _PASSAGES)]
         if self.traffic != "batches":
             return items
         draw, remaining = random.Random(0), iter(items)
@@ -124,7 +127,18 @@ class Workload:
             return [
                 " ".join(texts[i : i + _LONG_TEXT]) if i % 2 else t for i, t in enumerate(texts)
             ]
-        return texts
+        return self._passages(texts) if self.traffic == "passages" else texts
+
+    def _passages(self, texts: list[str]) -> list[str]:
+        """Of 20 to 256 tokens, about 100 on average, each from another sentence on."""
+        tokenizer, draw = transformers.AutoTokenizer.from_pretrained(self.source), random.Random(0)
+        rows = tokenizer(texts, add_special_tokens=False)["input_ids"]
+        passages = []
+        for start in range(len(rows)):
+            tokens = itertools.chain.from_iterable(itertools.cycle(rows[start:] + rows[:start]))
+            length = round(20 + 236 * draw.random() ** 2) - 2
+            passages.append(tokenizer.decode(list(itertools.islice(tokens, length))))
+        return passages
 
     def _photographs(self) -> list[bytes]:
         """Each photograph five ways, by mirroring and cropping: the gate needs many rows."""

@@ -67,6 +67,14 @@ class LengthMatters(Text):
         return {"logits": 40 * self.classifier(self.mix(self.embedding(ids)).mean(1)) + mask[:, :1]}
 
 
+class RowsMatter(Text):
+    """Centres the batch, so its rows cannot be run apart."""
+
+    def pooled(self, ids, mask):
+        pooled = super().pooled(ids, mask)
+        return pooled - pooled.mean(0)
+
+
 class Tagger(Text):
     def forward(self, ids, mask):
         return {"logits": 40 * self.classifier(self.mix(self.embedding(ids)) * mask[..., None])}
@@ -271,4 +279,21 @@ def _bert_call(draw, **shape):
     return (), {"input_ids": ids, "attention_mask": mask}
 
 
-Bert.call = _bert_call
+def ModernBert():
+    """With rotary positions, and a window of attention that is shorter than most rows."""
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    ids = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
+    config = transformers.ModernBertConfig(
+        vocab_size=100,
+        num_hidden_layers=2,
+        local_attention=8,
+        classifier_pooling="mean",
+        **sizes,
+        **ids,
+    )
+    return transformers.ModernBertForSequenceClassification(config)
+
+
+Bert.call = ModernBert.call = _bert_call

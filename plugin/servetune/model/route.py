@@ -92,6 +92,8 @@ class LoadedRoute:
 
         if route.row_by_row and (rows := next(shape[0] for shape in shapes if shape)) > 1:
             result = restore(self._row_by_row(inputs, rows))
+        elif route.run_cost and cutter and (joined := self._in_parts(cutter, inputs, length)):
+            result = restore(joined)
         else:
             result = self.runner.run(inputs, shapes, restore)
         if mask is not None and not self._is_proved(mask.numpy()):
@@ -113,17 +115,32 @@ class LoadedRoute:
         calls = ([t[row : row + 1] if t.ndim else t for t in inputs] for row in range(rows))
         return [torch.cat(parts) for parts in zip_equal(*map(self.runner.run, calls))]
 
+    def _in_parts(self, cutter: Cutter, inputs: Sequence[Tensor], length: int) -> list[Tensor]:
+        """The runner's outputs, or none if the call is to be run whole."""
+        split = cutter.split(inputs, self.route.run_cost)
+        parts = [cutter.cut(part)[0] for part in split.parts] if split else []
+        if not split or not all(self._admits(tuple([t.shape for t in part])) for part in parts):
+            return []
+        outputs = [self.runner.run(part) for part in parts]
+        if not self.measures_saturation:
+            return cutter.join(split, outputs, length)
+        saturation = torch.stack([part.pop() for part in outputs]).amax(0)
+        return [*cutter.join(split, outputs, length), saturation]
+
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return self.run(inputs, tuple([tensor.shape for tensor in inputs]))
 
     def _admit(self, shapes: Shapes) -> None:
+        if not self._admits(shapes):
+            raise Declined(OUTSIDE_PROFILES)
+
+    def _admits(self, shapes: Shapes) -> bool:
         admitted = self._admitted.get(shapes)
         if admitted is None:
             if len(self._admitted) >= MAX_SHAPES:
                 self._admitted.clear()
             admitted = self._admitted[shapes] = self.route.envelope.admits(shapes)
-        if not admitted:
-            raise Declined(OUTSIDE_PROFILES)
+        return admitted
 
     def warm(self) -> None:
         """Run every profile once, on values that the guards allow."""

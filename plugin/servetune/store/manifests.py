@@ -69,6 +69,8 @@ class Route(Data):
     padding: Padding | None = None
     fillers: tuple[float | None, ...] = ()
     """For each input, the value that it had wherever a cut was proved, if there was just one."""
+    run_cost: int = 0
+    """If set, a batch is split by length, and each part cut. A run costs so many positions."""
     trailing_padding: bool = False
     """Adding padding was proved only for masks whose real positions come first."""
     row_by_row: bool = False
@@ -98,7 +100,7 @@ class Route(Data):
     def id(self) -> str:
         """The same for routes that give the same answers to the same calls."""
         parts = self.signature.id, self.artifact.id, self.envelope, self.cut, self.padding
-        return digest(*parts, self.release) if self.release else digest(*parts)
+        return digest(*parts, *filter(None, (self.release, self.run_cost > 0)))
 
 
 class Engine(Data):

@@ -25,6 +25,7 @@ from servetune.tuning.served.source import ModuleSource
 from servetune.tuning.shapes.buckets import MOST_PLANS, Buckets
 from servetune.tuning.shapes.padding_proofs import find_padding, within_proof
 from servetune.tuning.shapes.proved import ProvedShapes
+from servetune.tuning.shapes.run_cost import run_cost
 from servetune.tuning.trial import Trial, run_trial
 
 _TIMINGS = "timing.cache"
@@ -44,7 +45,7 @@ class ServedMaker(Maker):
         settings = self._settings = journal.job.settings
         self.proved = proved = source.proved(backend.needs)
         journal.stage("fitting profiles")
-        self._cut = source.cut if backend.needs == "graph" else None
+        self._unpadding = source.unpadding if backend.needs == "graph" else None
         self._points = self._sizes_seen()
         self._fixed_only = backend.refuses_ranges()
         most = 1 if self._fixed_only else settings.max_profiles
@@ -55,7 +56,7 @@ class ServedMaker(Maker):
     def _sizes_seen(self) -> dict[Sizes, float]:
         """By the engine: with a cut, only the samples can tell."""
         mix, admits = self._samples.mix(), self.proved.export.envelope.admits
-        if self._cut:
+        if self._unpadding:
             shortened = (self._source.shortened(call.inputs) for call in self._samples.calls)
             mix = dict(Counter(tuple(tuple(t.shape) for t in inputs) for inputs in shortened))
         return self.proved.layout.points({s: share for s, share in mix.items() if admits(s)})
@@ -119,9 +120,17 @@ class ServedMaker(Maker):
         run_trial(Trial(backend=route.backend, order=order, route=route, dtypes=dtypes))
         if timings.exists():
             blobs.upload(f"{store.prefix}/{_TIMINGS}", timings)
-        if self._cut:
-            route = route.but(label=f"{label}+cut", cut=self._cut)
-        return within_proof(route.but(artifact=describe_artifact(folder)), samples), folder
+        route = self._unpadded(route.but(artifact=describe_artifact(folder)), folder)
+        return within_proof(route, samples), folder
+
+    def _unpadded(self, route: Route, folder: Path) -> Route:
+        if not self._unpadding:
+            return route
+        route = route.but(cut=self._unpadding.cut)
+        if not self._unpadding.splits or route.row_by_row:
+            return route.but(label=f"{route.label}+cut")
+        with contextlib.closing(load(route, folder, self._samples, self._journal)) as loaded:
+            return route.but(label=f"{route.label}+split", run_cost=run_cost(loaded, self._samples))
 
     def better_shapes(self, route: Route, folder: Path) -> Padding | None:
         """By the time and the memory that the candidate takes."""

@@ -16,14 +16,13 @@ from servetune.data import Data, digest
 from servetune.errors import ServeTuneError, Untunable
 from servetune.model.cutter import Cutter
 from servetune.model.structure import to_numpy
-from servetune.store.manifests import Cut
 from servetune.store.records import Export
 from servetune.traffic.layout import BATCH
 from servetune.tuning.calibration import holdout
 from servetune.tuning.calibration.scales import collect_ranges
 from servetune.tuning.job.journal import Journal
 from servetune.tuning.original.recording import Recording
-from servetune.tuning.shapes.padding_proofs import find_cut
+from servetune.tuning.shapes.padding_proofs import Unpadding, find_cut
 from servetune.tuning.shapes.proved import GRAPH_FILE, PROGRAM_FILE, ProvedShapes
 from servetune.tuning.source import ModelSource, Ranges
 from servetune.versions import TRY_NEWER_TORCH, traces, zip_equal
@@ -87,14 +86,16 @@ class ModuleSource(ModelSource):
         return proved
 
     @functools.cached_property
-    def cut(self) -> Cut | None:
+    def unpadding(self) -> Unpadding | None:
         """For the graph. On a GPU, finding the length would cost a second synchronization."""
         if self.device.type != "cpu":
             return None
         return find_cut(self._samples, self.proved("graph").export, self._settings.padding_unused)
 
     def shortened(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return Cutter(self.cut, self.proved("graph").layout).cut(inputs)[0] if self.cut else inputs
+        if not self.unpadding:
+            return inputs
+        return Cutter(self.unpadding.cut, self.proved("graph").layout).cut(inputs)[0]
 
     @functools.cached_property
     def feeds(self) -> list[Feed]:

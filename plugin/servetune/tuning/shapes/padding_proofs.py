@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from servetune.accuracy.compare import distances
 from servetune.backends.padded import padded
 from servetune.model.answers import rows_first
-from servetune.model.cutter import Cutter
+from servetune.model.cutter import Cutter, Split
 from servetune.model.memory import TooLittleMemory, is_out_of_memory
 from servetune.model.structure import to_numpy
 from servetune.store.manifests import Cut, Route
@@ -21,12 +22,15 @@ from servetune.traffic.padding import Padding
 from servetune.traffic.rows import has_trailing_padding, is_held_out
 from servetune.tuning.original.recording import Recording
 from servetune.tuning.original.samples import Call
+from servetune.tuning.shapes.run_cost import LEAST_COST
 from servetune.versions import zip_equal
 
 _PROOFS = 12
 _PROOF_ROWS = 48
+_FEWEST_SPLITS = 3
 _TOLERANCE = 0.01  # standard deviations: rounding, and no more
 _WORTH_CUTTING = 0.1
+_SURVEYED = 256
 
 
 def _sequence_axis(samples: Recording, export: Export) -> str | None:
@@ -63,14 +67,31 @@ def _cut_witnesses(samples: Recording, cutter: Cutter, envelope: Envelope) -> li
     return list(itertools.islice(cut, _PROOFS))
 
 
+def _split_witnesses(samples: Recording, cutter: Cutter, envelope: Envelope) -> list[Call]:
+    """The smaller batches, since the original runs each twice. They are split at the finest."""
+    admitted = (call for call in samples.calls[:_SURVEYED] if envelope.admits(call.shapes))
+    split = [call for call in admitted if _parts(cutter, call.inputs, envelope)]
+    return sorted(split, key=lambda call: call.entry.size)[: 2 * _PROOFS : 2]
+
+
+def _parts(cutter: Cutter, inputs: Sequence[Tensor], envelope: Envelope) -> Split | None:
+    split = cutter.split(inputs, LEAST_COST)
+    shapes = (tuple(t.shape for t in cutter.cut(p)[0]) for p in (split.parts if split else ()))
+    return split if all(map(envelope.admits, shapes)) else None
+
+
 def within_proof(route: Route, samples: Recording) -> Route:
     """With its cut, or its padding, held to inputs of the kind that proved it."""
     envelope, mask = route.envelope, samples.outputs.mask
     if route.cut:
         cutter = Cutter(route.cut, envelope.layout)
         found: list[set[float]] = [set() for _ in envelope.layout.inputs]
-        for call in _cut_witnesses(samples, cutter, envelope):
-            for index, piece in cutter.removed(call.inputs):
+        proved = [call.inputs for call in _cut_witnesses(samples, cutter, envelope)]
+        for call in _split_witnesses(samples, cutter, envelope) if route.run_cost else ():
+            if split := cutter.split(call.inputs, LEAST_COST):
+                proved += split.parts
+        for index, piece in itertools.chain(*map(cutter.removed, proved)):
+            if piece.numel():
                 found[index].update((piece.min().item(), piece.max().item()))
         fillers = tuple(min(values) if len(values) == 1 else None for values in found)
         return route.but(fillers=fillers if any(found) else ())
@@ -80,7 +101,13 @@ def within_proof(route: Route, samples: Recording) -> Route:
     return route
 
 
-def find_cut(samples: Recording, export: Export, padding_unused: bool) -> Cut | None:
+class Unpadding(NamedTuple):
+    cut: Cut
+    splits: bool
+    """Whether a batch may also be split, so that each part is cut to its own length."""
+
+
+def find_cut(samples: Recording, export: Export, padding_unused: bool) -> Unpadding | None:
     """A cut, if traffic has trailing padding and no answer depends on it."""
     axis, mask, envelope = _sequence_axis(samples, export), samples.outputs.mask, export.envelope
     if axis is None or mask is None or (envelope.conditions and not _any_length(export, axis)):
@@ -95,17 +122,42 @@ def find_cut(samples: Recording, export: Export, padding_unused: bool) -> Cut | 
         outputs=export.outputs if per_position else (),
     )
     cutter = Cutter(cut, envelope.layout)
-    sampled = [call.inputs for call in samples.calls[:256] if envelope.admits(call.shapes)]
+    sampled = [call.inputs for call in samples.calls[:_SURVEYED] if envelope.admits(call.shapes)]
     before = sum(inputs[mask].numel() for inputs in sampled)
     after = sum(cutter.cut(inputs)[0][mask].numel() for inputs in sampled)
     witnesses = _cut_witnesses(samples, cutter, envelope)
-    if not witnesses or after >= (1 - _WORTH_CUTTING) * before:
+    cuts = bool(witnesses) and after < (1 - _WORTH_CUTTING) * before
+    real = sum(int(inputs[mask].count_nonzero()) for inputs in sampled)
+    splits = real < (1 - 2 * _WORTH_CUTTING) * after and _splits(samples, export, cutter)
+    if not (cuts or splits):
         return None
     for call in witnesses:
         inputs, length = cutter.cut(call.inputs)
         if not _unchanged(samples, call, cutter.fill(samples.original(inputs), length)):
             return None
-    return cut
+    return Unpadding(cut, splits)
+
+
+def _splits(samples: Recording, export: Export, cutter: Cutter) -> bool:
+    """Whether a row's answer depends neither on its padding nor on the other rows."""
+    envelope = export.envelope
+    tensors = (*filter(None, envelope.layout.inputs.values()), *export.outputs)
+    if any(dims[:1] != (BATCH,) or BATCH in dims[1:] for dims in tensors):
+        return False
+    witnesses = [c for c in _split_witnesses(samples, cutter, envelope) if samples.reference(c)]
+    for call in witnesses:
+        split = cutter.split(call.inputs, LEAST_COST)
+        assert split is not None
+        cut = [cutter.cut(part) for part in split.parts]
+        try:
+            joined = cutter.join(split, [samples.original(part) for part, _ in cut], cut[0][1])
+        except Exception as error:  # a module may reject a part in any way
+            if is_out_of_memory(error):
+                raise TooLittleMemory("memory ran out in a trial of splitting.") from error
+            return False
+        if not _unchanged(samples, call, joined):
+            return False
+    return len(witnesses) >= _FEWEST_SPLITS
 
 
 def _any_length(export: Export, axis: str) -> bool:
