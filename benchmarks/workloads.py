@@ -111,7 +111,9 @@ class Workload:
         """One pass of the traffic: for each call, a text or a JPEG, or a list of them."""
         items = self._texts() if self.is_text else self._photographs()
         if self.traffic == "passages":
-            return [items[i : i + _PASSAGES] for i in range(0, len(items) + 1 - _PASSAGES, _PASSAGES)]
+            return [
+                items[i : i + _PASSAGES] for i in range(0, len(items) + 1 - _PASSAGES, _PASSAGES)
+            ]
         if self.traffic != "batches":
             return items
         draw, remaining = random.Random(0), iter(items)
