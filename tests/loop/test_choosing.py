@@ -12,7 +12,7 @@ from servetune.model.route import LoadedRoute
 from servetune.store.manifests import Route
 from servetune.tuning.judging.gate import Gate
 from support import traps
-from support.rig import only, timed
+from support.rig import candidates, only, timed
 
 BOTH = {"precisions": ["fp32", "int8"], "min_speedup": 1.1}
 
@@ -61,6 +61,16 @@ def test_nothing_slower_than_the_original_is_published_or_kept(rig, monkeypatch)
     worker.order(operations.rebuild)
     status = worker.build()
     assert status["engine"] is None and "as long as the original" in str(status["events"])
+
+
+@pytest.mark.parametrize(("int8_ms", "is_built"), [(4, False), (2.1, True)])
+def test_a_precision_that_lost_on_speed_gets_no_second_try(rig, monkeypatch, int8_ms, is_built):
+    only(monkeypatch, "fp32", "int8-dynamic", "int8-blocks")
+    timed(monkeypatch, original=10, fp32=2, int8_dynamic=int8_ms, int8_blocks=5)
+    worker = rig("Smooth", **BOTH, search_time=0, gate={"max_probability_shift": 1e-5})
+    found = candidates(worker.tune())
+    assert found["int8-dynamic"]["verdict"] != "pass"
+    assert (found["int8-blocks"]["verdict"] != "skipped") == is_built
 
 
 def test_the_search_gates_each_variant_on_rows_that_refused_no_other(rig, monkeypatch):

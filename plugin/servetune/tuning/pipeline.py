@@ -18,6 +18,7 @@ from servetune.settings import Settings
 from servetune.store.manifests import Route
 from servetune.store.records import CandidateReport
 from servetune.traffic.padding import Padding
+from servetune.tuning.judging.choice import WORTH_ACCURACY
 from servetune.tuning.judging.gate import QUICK_ROWS, Exam
 from servetune.tuning.judging.selection import Selection
 from servetune.tuning.shapes.proved import ProvedShapes
@@ -65,6 +66,7 @@ class Pipeline:
     ) -> None:
         self._source, self._makers, self._selection = source, makers, selection
         self._wanted, self._search_time = settings.precisions or (), settings.search_time
+        self._min_speedup = settings.min_speedup
         self._tried: list[_Tried] = []
         self._best_plain = 0.0
 
@@ -75,7 +77,11 @@ class Pipeline:
             passed = {t.recipe.precision for t in self._of(maker) if t.report.verdict == "pass"}
             if reason := recipe.impossible or maker.obstacle:
                 selection.report(recipe.label, recipe.precision, "skipped", reason)
-            elif passed.isdisjoint(recipe.unless):
+            elif not passed.isdisjoint(recipe.unless):
+                continue
+            elif reason := self._hopeless(maker, recipe):
+                selection.report(recipe.label, recipe.precision, "skipped", reason)
+            else:
                 self._try(maker, recipe)
         for precision in self._wanted:
             able = [name for name in backends.DEVICES if precision in backends.get(name).precisions]
@@ -88,6 +94,18 @@ class Pipeline:
                 best = next(t for t in self._of(maker) if t.report.label == favourite.label)
                 for variant in maker.backend.variants(best.recipe, self._source):
                     self._try(maker, variant, best.spent)
+
+    def _hopeless(self, maker: Maker, recipe: Recipe) -> str | None:
+        """A second try at a precision may mend its accuracy, but not its speed."""
+        alike = (t.report for t in self._of(maker) if t.recipe.precision == recipe.precision)
+        best = max((report.speedup or 0.0 for report in alike), default=0.0)
+        published = (r.speedup or 0.0 for r in self._selection.reports if r.published)
+        needed = max([self._min_speedup, *published])
+        if recipe.precision not in recipe.unless or not 0 < best < (1 - WORTH_ACCURACY) * needed:
+            return None
+        return (
+            f"{recipe.precision} is {best:.2f} times as fast as the original, against {needed:.2f}"
+        )
 
     def _of(self, maker: Maker) -> list[_Tried]:
         return [tried for tried in self._tried if tried.maker is maker]
