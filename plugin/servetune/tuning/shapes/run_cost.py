@@ -18,7 +18,11 @@ _TRIES = 8
 
 
 def run_cost(route: LoadedRoute, samples: Samples) -> int:
-    """In positions, from the times of one row and of several. The route must cut, and not split."""
+    """In positions. The route must cut, and not split.
+
+    The same rows are run apart and together. Those take about as long, so a busy machine
+    interrupts them alike.
+    """
     envelope, mask = route.route.envelope, samples.outputs.mask
     assert mask is not None
     batches = (c for c in samples.calls if len(c.hashes) > 1 and envelope.admits(c.shapes))
@@ -29,11 +33,15 @@ def run_cost(route: LoadedRoute, samples: Samples) -> int:
         one = [tensor[row : row + 1] if tensor.ndim else tensor for tensor in call.inputs]
         several = tiled(one, tuple((rows, *t.shape[1:]) if t.ndim else () for t in one))
         try:
-            times = [(stopwatch(route, one), stopwatch(route, several)) for _ in range(_TIMINGS)]
+            times = [
+                (sum(stopwatch(route, one) for _ in range(rows)), stopwatch(route, several))
+                for _ in range(_TIMINGS)
+            ]
         except Declined:
             continue
-        short, long = map(min, zip(*times))
-        if long > short:
-            a_position = (long - short) / ((rows - 1) * length)
-            return min(_NEVER, max(LEAST_COST, round(short / a_position) - length))
+        apart, together = map(min, zip(*times))
+        a_run = (apart - together) / (rows - 1)
+        if together > a_run:
+            a_position = (together - a_run) / (rows * length)
+            return min(_NEVER, max(LEAST_COST, round(a_run / a_position)))
     return _NEVER
