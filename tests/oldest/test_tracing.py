@@ -120,6 +120,8 @@ def test_a_branch_on_a_size_becomes_a_condition(tmp_path, name):
     [
         (negated_if(lambda h: int(h.shape[0]) == 3), "batch"),
         (negated_if(lambda h: len(h) == 3), "batch"),
+        (negated_if(lambda h: h.shape[1] in {5, 37}), "length"),
+        (lambda _, h: h * {37: 2.0}.get(h.shape[1], 1.0), "length"),
         (negated_if(lambda h: len(h.unbind(1)) == 37), "length"),
         (negated_if(lambda h: len(h.split(8, 1)) == 5), "length"),
         (negated_if(lambda h: h[0].stride(0) * h[0].nbytes == 37), "length"),
@@ -175,6 +177,13 @@ def clamps_a_view(_, h):
     return h
 
 
+def catches(_, h):
+    try:
+        return h.transpose(1, 2).view(2, -1)
+    except RuntimeError:
+        return h
+
+
 def warns(_, h):
     warnings.warn("Something new is frozen. More", torch.jit.TracerWarning, stacklevel=1)
     return h
@@ -185,6 +194,7 @@ def warns(_, h):
     ("code", "reason"),
     [
         (clamps_a_view, "in place through a view"),
+        (catches, "catches an operator's error"),
         (warns, "Something new is frozen"),
         (lambda _, h: (h, h.shape[1]), "returns a Python number"),
         (lambda _, h: h + (torch.rand(()) > 1 - 1e-7), "random numbers"),

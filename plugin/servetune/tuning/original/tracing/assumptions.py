@@ -39,8 +39,9 @@ def traced_call(
     readings = Readings()
     with readings.noting():
         outputs = function(*inputs)
+    if not (state := _C._get_tracing_state()):
+        raise Untraceable("The module catches an operator's error, which ends a trace.", "")
     results = [_C._get_value_trace(tensor) for tensor in outputs]
-    state = _C._get_tracing_state()
     _C._set_tracing_state(None)
     try:
         frozen = [r for r in readings.found if not (r.unless_used and r.unless_used.uses())]

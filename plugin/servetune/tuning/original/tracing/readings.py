@@ -63,6 +63,7 @@ class Readings(TorchFunctionMode):
         """Raises Untunable for a warning of the tracer's that no reading accounts for."""
         methods = dict.fromkeys(_OF_CONTENT, self._convert)
         methods |= dict.fromkeys(("__len__", "__iter__"), self._count)
+        methods["__hash__"] = self._hash
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("always", TracerWarning)
@@ -145,6 +146,12 @@ class Readings(TorchFunctionMode):
             fresh = users and users[-1].kind() == "aten::Int" and not users[-1].hasUses()
             self._note(tensor, result, users[-1].output() if fresh else None)
         return result
+
+    def _hash(self, name: str, tensor: Tensor, call: Callable[[], Any]) -> Any:
+        """A size is looked up in a set or a dict."""
+        if not tensor.ndim and tensor.dtype is torch.int64:
+            self._note(tensor, None)
+        return call()
 
     def _count(self, name: str, tensor: Tensor, call: Callable[[], Any]) -> Any:
         result, _ = self._quietly(call)
