@@ -31,7 +31,7 @@ def own_home(private_home, tmp_path_factory, monkeypatch):
 
 def locked():
     module = zoo.make("Classifier")
-    module.lock = threading.Lock()
+    module.lock = threading.local()
     return module
 
 
@@ -42,7 +42,7 @@ def locked():
         ({"module": SimpleNamespace(model=nn.ReLU())}, r"Pass its \.model"),
         ({"module": nn.ReLU()}, "no weights"),
         ({"module": nn.Linear(2, 2, device="meta")}, "lie on meta"),
-        ({"module": locked()}, "cannot be copied.*lock.*Pass load="),
+        ({"module": locked()}, "cannot be copied.*local.*Pass load="),
         ({"name": None}, "name is None"),
         ({"name": ""}, "name is ''"),
         ({"name": "a\nb"}, r"name is 'a\\nb'"),
@@ -52,7 +52,7 @@ def locked():
         ({"load": 0}, "load is a int"),
         ({"load": nn.ReLU()}, "load is a ReLU"),
         ({"load": lambda path: None}, "no arguments"),
-        ({"load": functools.partial(print, threading.Lock())}, "load cannot be copied"),
+        ({"load": functools.partial(print, threading.local())}, "load cannot be copied"),
         ({"min_sample": 5}, "Did you mean min_samples"),
         ({"gate": {"min_cosine": "high"}}, "gate.min_cosine"),
         ({"gate": {"metric": "nowhere.py:loss"}}, "cannot be loaded"),
@@ -178,16 +178,19 @@ def test_the_builders_copy_is_the_same_module(make, monkeypatch):
 
 
 CELL = """
-import argparse, dataclasses, threading, time
+import argparse, dataclasses, functools, threading, time
 import numpy as np, torch
-LIMITS, ARGS = {"top": 5}, argparse.Namespace(floor=-7, port=8000)
+LIMITS, ARGS = {"top": 5}, argparse.Namespace(floor=-7, port=8000, clamp=0)
 SHIFT, SLOPE, STARTED, LOCK = torch.tensor(11.0), np.float32(13), time.time(), threading.Lock()
 calls = 0
 @dataclasses.dataclass
 class Config:
     power: int
+@functools.lru_cache
+def slack():
+    return 23
 def clip(x, low=0):
-    return x.clamp(low + ARGS.floor, LIMITS["top"])
+    return x.clamp(low + ARGS.floor, LIMITS["top"] + slack())
 class Net(torch.nn.Linear):
     @torch.no_grad()
     def forward(self, x):
@@ -214,8 +217,8 @@ def cell(source=CELL):
 
 @pytest.mark.parametrize(
     "edit",
-    [("low=0", "low=1"), ("clamp", "clip"), ("n 2", "n 3"), ("x + 1", "x - 1")]
-    + [(number, "4") for number in ("5", "7,", "11", "13", "17", "19")],
+    [("low=0", "low=1"), ("x.clamp", "x.clip"), ("n 2", "n 3"), ("x + 1", "x - 1")]
+    + [(number, "4") for number in ("5", "7,", "11", "13", "17", "19", "23")],
 )
 def test_an_edit_of_what_a_call_reaches_changes_the_digest_and_no_other_does(edit):
     same = "\n\n" + CELL.replace("unrelated = 1", "unrelated = 2").replace("8000", "8001")
@@ -232,19 +235,29 @@ def test_a_global_that_changes_after_tune_is_noticed_before_the_next_answer(tmp_
         assert check() is None
         names["ARGS"].floor = 0
         assert "reads floor" in check()
-        names["ARGS"].floor, names["ARGS"].port = -7, 1
+        vars(names["ARGS"]).update(floor=-7, port=1, clamp=1)
         assert check() is None
         names["clip"] = abs
         assert "reads clip" in check()
 
 
 def test_a_notebooks_classes_can_be_tuned_again_and_pickled_by_value(tmp_path):
-    net = cell(CELL.replace("with LOCK", "if True"))["net"]
+    net = cell(CELL.replace("with LOCK", "if True").replace("@functools.lru_cache", ""))["net"]
     for _ in range(2):
         with servetune.tune(net, name="m", store=tmp_path):
             twin = pickle.loads(cloudpickle.dumps(net))
     twin.config.power = 1
     assert not twin(torch.ones(1, 2)).equal(net(torch.ones(1, 2)))
+
+
+def test_a_notebooks_locks_and_caches_are_made_afresh_for_the_builder(monkeypatch):
+    source = CELL.replace("@property", "@functools.cached_property")
+    net, pipe = cell(source.replace("calls += 1", "with LOCK: calls += 1"))["net"], io.BytesIO()
+    Copy(net, None, OwnCode(net).reads, GateSettings()).send(pipe)
+    pipe.seek(0)
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=pipe))
+    twin, _ = pickle.loads(pickle.load(pipe)[0])
+    assert twin(torch.ones(1, 2)).equal(net(torch.ones(1, 2)))
 
 
 def test_shallow_copies_and_saved_graph_modules_have_no_forward_of_ours(tmp_path):

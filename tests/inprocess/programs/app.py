@@ -14,7 +14,7 @@ import servetune
 
 count_run()
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-GAIN, LOCK = 8, threading.Lock()
+GAIN, REQUEST = 8, threading.local()
 Gain = importlib.import_module("sibling").Gain
 
 
@@ -23,8 +23,8 @@ class Net(torch.nn.Sequential):
         super().__init__(torch.nn.Linear(16, 3), Gain())
 
     def predict(self, x):
-        with LOCK:
-            return self(x)
+        REQUEST.x = x
+        return self(x)
 
 
 def loss(original, candidate):
@@ -34,7 +34,7 @@ def loss(original, candidate):
 def load():
     net = Net()
     net.load_state_dict(torch.load("weights.pt"))
-    net.lock = threading.Lock()
+    net.local = threading.local()
     return net
 
 

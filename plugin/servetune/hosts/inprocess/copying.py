@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
+import functools
 import importlib
 import io
 import os
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -23,7 +25,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from servetune.errors import Untunable, explained, one_line
 from servetune.hosting import Loader, Read
 from servetune.hosts.inprocess.own_code import globals_of
-from servetune.hosts.inprocess.scripts import is_own, scripts
+from servetune.hosts.inprocess.scripts import is_own, is_own_module, scripts
 from servetune.model import structure
 from servetune.model.answers import load_metric, metric_names
 from servetune.model.notices import is_dense
@@ -33,6 +35,9 @@ from servetune.versions import zip_equal
 
 ROOT = "module"
 """The name that the tuned module has in signatures."""
+
+_LOCKS: dict[type, Any] = {type(new()): new for new in (threading.Lock, threading.RLock)}
+_CACHED = type(functools.cache(abs))
 
 _GIVE_LOAD = "Pass load=, a function with no arguments that makes the same module again."
 _MEND_LOAD = "Have load make the module from files or a seed, and refer to no live object."
@@ -98,6 +103,10 @@ class _Pickler(cloudpickle.Pickler):
             for name in globals_of(value):
                 if id(read := value.__globals__[name]) not in self._needed and _is_live(read):
                     self._left_out[id(read)] = name
+        if new := _LOCKS.get(type(value)):
+            return new, ()
+        if type(value) is _CACHED and is_own_module(sys.modules.get(value.__module__)):
+            return _cached, (value.__wrapped__, value.cache_parameters())
         if is_dense(value):
             self.weights.append(value)
             strides = torch.empty_like(value, device="meta").stride()
@@ -116,7 +125,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _is_live(value: object) -> bool:
-    """Such as a lock, a connection or a server."""
+    """Such as a connection or a server."""
     try:
         if not issubclass(type(value), (type, FunctionType, ModuleType, nn.Module)):
             _Pickler(io.BytesIO()).dump(value)
@@ -145,6 +154,10 @@ def _library_of(function: FunctionType) -> str | None:
     return (
         name if getattr(sys.modules.get(name), "__dict__", None) is function.__globals__ else None
     )
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _closure(code: CodeType, home: str) -> FunctionType:

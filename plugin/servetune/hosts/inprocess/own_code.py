@@ -12,7 +12,8 @@ import inspect
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial, partialmethod
+from itertools import chain
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -40,7 +41,11 @@ class OwnCode:
         self._reads: list[Read] = []
         self._unread: list[tuple[Mapping[str, Any], set[str], bool]] = []
         """Namespaces, the names not yet followed, and whether they are to be polled."""
-        self._layers = {id(layer) for layer in module.modules()}
+        self._unpolled = {id(layer) for layer in module.modules()}
+        """The layers, which are watched, and the items of containers, which may be many."""
+        self._layers = frozenset(self._unpolled)
+        self._fields: set[str] = set()
+        """The names that some code does more with than call."""
         self._seen: dict[int, object] = {}
         marks: list[object] = []
         queue: list[object] = [*module.modules()]
@@ -62,6 +67,8 @@ class OwnCode:
     def _named(self) -> Iterator[object]:
         for space, left, polled in self._unread:
             for name in sorted(left & self.names):
+                if name not in self._fields and not _is_method(space.get(name)):
+                    continue  # x.size(0) reads no other object's size
                 left.remove(name)
                 if polled or name != "training":  # eval() may yet come
                     yield self._read(space, name) if polled else space.get(name)
@@ -73,13 +80,17 @@ class OwnCode:
     def _hold(self, owner: object) -> None:
         space = vars(owner)
         names = {name for name in list(space) if str(name)[:2] != "__"}
-        self._unread.append((space, names, id(owner) not in self._layers))
+        self._unread.append((space, names, id(owner) not in self._unpolled))
 
     def _parts(self, value: Any) -> Iterator[object]:
         kind = type(value)
         if kind is CodeType:
-            self.names.update(value.co_names, (c for c in value.co_consts if type(c) is str))
-            steps = dis.get_instructions(value)
+            words, steps = (
+                [c for c in value.co_consts if type(c) is str],
+                [*dis.get_instructions(value)],
+            )
+            self.names.update(value.co_names, words)
+            self._fields.update(words, (s.argval for s in steps if _reads_field(s)))
             self._written.update(s.argval for s in steps if s.opname in _STORES)
             yield from (value.co_code, *value.co_names, *value.co_consts)
         elif kind is FunctionType:
@@ -89,8 +100,10 @@ class OwnCode:
             yield from (value.__func__, getattr(value, "__self__", None))
         elif kind is property:
             yield value.fget
-        elif kind is partial:
+        elif kind in (partial, partialmethod):
             yield from (value.func, value.args, value.keywords)
+        elif kind is cached_property:
+            yield value.func
         elif issubclass(kind, type):
             yield from self._class(value)
         elif issubclass(kind, ModuleType):
@@ -126,10 +139,10 @@ class OwnCode:
     def _object(self, value: Any) -> Iterator[object]:
         kind = type(value)
         yield kind
-        if issubclass(kind, dict):
-            yield from (part for item in list(dict.items(value)) for part in item)
-        elif issubclass(kind, (list, tuple)):
-            yield from value
+        if issubclass(kind, (dict, list, tuple)):
+            items = [*chain(*dict.items(value))] if issubclass(kind, dict) else [*value]
+            self._unpolled.update(map(id, items))
+            yield from items
         if issubclass(kind, nn.Module):
             fields = vars(value)
             yield from filter(callable, list(fields.values()))
@@ -137,6 +150,7 @@ class OwnCode:
                 yield from (*value.parameters(False), *value.buffers(False), *value.children())
         if kind.__dictoffset__:
             self._hold(value)
+            yield vars(value).get("__wrapped__")
         yield from (getattr(value, name, None) for name in _own_slots(kind))
 
 
@@ -148,6 +162,15 @@ def globals_of(function: FunctionType) -> list[str]:
     steps = (step for code in codes for step in dis.get_instructions(code))
     names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
     return sorted(name for name in names if name in function.__globals__ and name[:2] != "__")
+
+
+def _reads_field(step: dis.Instruction) -> bool:
+    """From Python 3.12, the same instruction loads a method, and then its text says so."""
+    return step.opname in ("LOAD_ATTR", "LOAD_SUPER_ATTR") and "NULL" not in step.argrepr
+
+
+def _is_method(value: object) -> bool:
+    return callable(value) or hasattr(type(value), "__get__")
 
 
 def _mark(value: Any) -> object:
