@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servetune.traffic.splitting import split_rows
-from support.rig import only
+from support.rig import candidates, only
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=7), st.integers(1, 60))
@@ -70,11 +70,21 @@ def test_padding_unlike_the_proofs_is_not_cut_from_a_part(rig, cheap_runs):
     assert runs(worker, ((ids.flip(1), mask.flip(1)), {})) == [(6, 40)]
 
 
-@pytest.mark.parametrize("model", ["LengthMatters", "RowsMatter", "Tagger"])
+@pytest.mark.parametrize("model", ["LengthMatters", "LongCallsDiffer", "RowsMatter", "Tagger"])
 def test_a_batch_stays_whole_where_an_output_would_change(rig, model):
     worker = rig(model)
     assert worker.tune(60, uneven(worker))["engine"]["label"] == "fp32"
     assert runs(worker, uneven(worker)()) == [(6, 40)]
+
+
+def test_an_engine_that_runs_row_by_row_gets_no_cut_from_the_proof_of_a_split(rig, monkeypatch):
+    only(monkeypatch, "int8-dynamic")
+    worker = rig("LastToken", precisions=["int8"], search_time=0)
+    worker.send(600)
+    worker.send(8, uneven(worker))
+    monkeypatch.setattr("servetune.tuning.shapes.padding_proofs._SURVEYED", 1000)
+    monkeypatch.setattr("servetune.tuning.shapes.padding_proofs._WORTH_CUTTING", 0.01)
+    assert [*candidates(worker.build())] == ["int8-dynamic"]
 
 
 def test_outputs_for_each_position_are_joined_where_padding_is_declared_unused(rig, cheap_runs):
@@ -87,6 +97,11 @@ def test_outputs_for_each_position_are_joined_where_padding_is_declared_unused(r
 
 
 def test_a_quantized_engine_measures_its_cost_and_guards_every_part(rig, monkeypatch):
+    def stopwatch(route, inputs):
+        route(inputs)
+        return 8 + int(inputs[1].sum())
+
+    monkeypatch.setattr("servetune.tuning.shapes.run_cost.stopwatch", stopwatch)
     only(monkeypatch, "int8-static")
     worker = rig(
         "Text",
@@ -95,9 +110,8 @@ def test_a_quantized_engine_measures_its_cost_and_guards_every_part(rig, monkeyp
     )
     assert worker.tune(300, uneven(worker))["engine"]["label"].endswith("+split")
     loaded = worker.tuner.states[0].live.loaded
-    assert loaded.route.run_cost > 0 and loaded.measures_saturation
+    assert loaded.route.run_cost == 8 and loaded.measures_saturation
     inputs, _ = uneven(worker)()
-    loaded.take(loaded.route.but(run_cost=8))
     loaded.meter = (seen := []).append
     loaded(inputs)
     for rows in ([0], [2, 5], [1, 3, 4]):

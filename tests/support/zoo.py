@@ -67,6 +67,14 @@ class LengthMatters(Text):
         return {"logits": 40 * self.classifier(self.mix(self.embedding(ids)).mean(1)) + mask[:, :1]}
 
 
+class LongCallsDiffer(Text):
+    """Scales by the padded length, but only past the lengths that tests send."""
+
+    def pooled(self, ids, mask):
+        length = torch.ones_like(mask).sum(1, keepdim=True)
+        return super().pooled(ids, mask) * (length / 50).clamp(1)
+
+
 class RowsMatter(Text):
     """Centres the batch, so its rows cannot be run apart."""
 

@@ -126,11 +126,13 @@ class ServedMaker(Maker):
     def _unpadded(self, route: Route, folder: Path) -> Route:
         if not self._unpadding:
             return route
-        route = route.but(cut=self._unpadding.cut)
-        if not self._unpadding.splits or route.row_by_row:
-            return route.but(label=f"{route.label}+cut")
-        with contextlib.closing(load(route, folder, self._samples, self._journal)) as loaded:
-            return route.but(label=f"{route.label}+split", run_cost=run_cost(loaded, self._samples))
+        cut, cost = route.but(cut=self._unpadding.cut), 0
+        if self._unpadding.splits and not route.row_by_row:
+            with contextlib.closing(load(cut, folder, self._samples, self._journal)) as loaded:
+                cost = run_cost(loaded, self._samples)
+        if cost:
+            return cut.but(label=f"{route.label}+split", run_cost=cost)
+        return cut.but(label=f"{route.label}+cut") if self._unpadding.whole else route
 
     def better_shapes(self, route: Route, folder: Path) -> Padding | None:
         """By the time and the memory that the candidate takes."""

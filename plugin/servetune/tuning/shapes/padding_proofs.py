@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -22,6 +23,7 @@ from servetune.traffic.padding import Padding
 from servetune.traffic.rows import has_trailing_padding, is_held_out
 from servetune.tuning.original.recording import Recording
 from servetune.tuning.original.samples import Call
+from servetune.tuning.shapes.resize import tiled
 from servetune.tuning.shapes.run_cost import LEAST_COST
 from servetune.versions import zip_equal
 
@@ -52,10 +54,17 @@ def _witnesses(samples: Recording, envelope: Envelope) -> list[Call]:
 
 def _unchanged(samples: Recording, call: Call, found: Sequence[Tensor]) -> bool:
     expected = samples.reference(call)
-    if not expected:
-        return True
+    return not expected or _is_near(samples, call.inputs, expected, found)
+
+
+def _is_near(
+    samples: Recording,
+    inputs: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    found: Sequence[Tensor],
+) -> bool:
     candidate = rows_first(found, samples.outputs.batched)
-    original = samples.answer(call.inputs, expected)
+    original = samples.answer(inputs, expected)
     worst = max(distances(samples.outputs.rules, original, candidate, worst=True))
     return worst <= _TOLERANCE * (10 if samples.is_rough else 1)
 
@@ -103,6 +112,8 @@ def within_proof(route: Route, samples: Recording) -> Route:
 
 class Unpadding(NamedTuple):
     cut: Cut
+    whole: bool
+    """Whether cutting whole calls pays."""
     splits: bool
     """Whether a batch may also be split, so that each part is cut to its own length."""
 
@@ -135,7 +146,7 @@ def find_cut(samples: Recording, export: Export, padding_unused: bool) -> Unpadd
         inputs, length = cutter.cut(call.inputs)
         if not _unchanged(samples, call, cutter.fill(samples.original(inputs), length)):
             return None
-    return Unpadding(cut, splits)
+    return Unpadding(cut, cuts, splits)
 
 
 def _splits(samples: Recording, export: Export, cutter: Cutter) -> bool:
@@ -145,19 +156,41 @@ def _splits(samples: Recording, export: Export, cutter: Cutter) -> bool:
     if any(dims[:1] != (BATCH,) or BATCH in dims[1:] for dims in tensors):
         return False
     witnesses = [c for c in _split_witnesses(samples, cutter, envelope) if samples.reference(c)]
-    for call in witnesses:
-        split = cutter.split(call.inputs, LEAST_COST)
+    if len(witnesses) < _FEWEST_SPLITS:
+        return False
+
+    def in_parts(inputs: Sequence[Tensor]) -> list[Tensor]:
+        split = cutter.split(inputs, LEAST_COST)
         assert split is not None
         cut = [cutter.cut(part) for part in split.parts]
-        try:
-            joined = cutter.join(split, [samples.original(part) for part, _ in cut], cut[0][1])
-        except Exception as error:  # a module may reject a part in any way
-            if is_out_of_memory(error):
-                raise TooLittleMemory("memory ran out in a trial of splitting.") from error
-            return False
-        if not _unchanged(samples, call, joined):
-            return False
-    return len(witnesses) >= _FEWEST_SPLITS
+        return cutter.join(split, [samples.original(part) for part, _ in cut], cut[0][1])
+
+    try:
+        return all(_unchanged(samples, call, in_parts(call.inputs)) for call in witnesses) and all(
+            _is_near(samples, inputs, samples.original(inputs), in_parts(inputs))
+            for inputs in _extremes(witnesses[0].inputs, envelope, samples.outputs.mask)
+        )
+    except Exception as error:  # a module may reject a part in any way
+        if is_out_of_memory(error):
+            raise TooLittleMemory("memory ran out in a trial of splitting.") from error
+        return False
+
+
+def _extremes(
+    inputs: Sequence[Tensor], envelope: Envelope, mask: int | None
+) -> Iterator[list[Tensor]]:
+    """The call at the largest size of each axis in turn. Long calls may take another path."""
+    layout = envelope.layout
+    sizes = layout.sizes([tensor.shape for tensor in inputs]) or ()
+    for index, axis in enumerate(layout.axes):
+        for size in range(envelope.boxes[-1].max[index], sizes[index], -1):
+            shapes = layout.shapes((*sizes[:index], size, *sizes[index + 1 :]))
+            if envelope.admits(shapes):
+                grow = (
+                    tiled if axis == BATCH else partial(padded, mask=mask, limits=envelope.limits)
+                )
+                yield grow(inputs, shapes)
+                break
 
 
 def _any_length(export: Export, axis: str) -> bool:

@@ -11,14 +11,13 @@ from servetune.tuning.original.samples import Samples
 from servetune.tuning.shapes.resize import tiled
 
 LEAST_COST = 4
-_NEVER = 2**30
 _POSITIONS = 256
 _TIMINGS = 5
 _TRIES = 8
 
 
 def run_cost(route: LoadedRoute, samples: Samples) -> int:
-    """In positions. The route must cut, and not split.
+    """In positions; 0 if it cannot be told. The route must cut, and not split.
 
     The same rows are run apart and together. Those take about as long, so a busy machine
     interrupts them alike.
@@ -43,5 +42,5 @@ def run_cost(route: LoadedRoute, samples: Samples) -> int:
         a_run = (apart - together) / (rows - 1)
         if together > a_run:
             a_position = (together - a_run) / (rows * length)
-            return min(_NEVER, max(LEAST_COST, round(a_run / a_position)))
-    return _NEVER
+            return max(LEAST_COST, round(a_run / a_position))
+    return 0
