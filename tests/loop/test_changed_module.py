@@ -20,11 +20,11 @@ def test_a_swap_while_the_worker_starts_does_not_change_its_target(tuned, monkey
     worker, digest, swaps = tuned(), identity.weights_digest, [1]
     weight, target = worker.model.classifier.weight, worker.tuner.target.id
 
-    def during_a_request(modules):
+    def during_a_request(*arguments):
         if not (swaps and swaps.pop()):
-            return digest(modules)
+            return digest(*arguments)
         weight.data.neg_()
-        found = digest(modules)
+        found = digest(*arguments)
         worker.call(*worker.make_call()[0])
         weight.data.neg_()
         return found

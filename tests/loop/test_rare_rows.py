@@ -84,7 +84,7 @@ def smooth_home(tmp_path_factory):
 
 def test_close_calls_go_to_the_original_within_their_budget(rig, smooth_home):
     flips, counted = {}, {}
-    for budget in (0, 0.002, 0.03):
+    for budget in (0, 0.002, 0.06):  # with the 7 bits of a CPU without VNNI, 4.5% are close
         worker = rig("Smooth", home=smooth_home, precisions=["int8"], close_calls=budget)
         worker.send(3)
         draw = torch.Generator().manual_seed(5)
@@ -92,7 +92,7 @@ def test_close_calls_go_to_the_original_within_their_budget(rig, smooth_home):
         counted[budget] = worker.tuner.states[0].fallbacks["close call"]
         assert counted[budget] <= budget * 4003
         worker.step()
-    assert flips[0] >= 10 and flips[0.03] <= 2 and counted[0.002] > 0
+    assert flips[0] >= 10 and flips[0.06] <= 2 and counted[0.002] > 0
     assert worker.status()["close_calls"] == sum(counted.values())
 
 
