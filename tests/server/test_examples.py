@@ -19,7 +19,6 @@ from servetune.hosts.torchserve.processes import Family
 from servetune.hosts.torchserve.server import free_ports
 from support.clients import Clients
 
-pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SETTINGS = {"precisions": "fp32", "backends": "onnxruntime", "min_speedup": 0, "min_samples": 150}
 GUNICORN = "--preload --workers 4 --worker-class uvicorn.workers.UvicornWorker --timeout 300"

@@ -19,7 +19,7 @@ from servetune.hosts.torchserve.handler import HEADER
 from servetune.hosts.torchserve.server import TorchServe
 from support.clients import Clients
 
-pytestmark = [pytest.mark.server, pytest.mark.slow]
+pytestmark = pytest.mark.server
 SETTINGS = {"precisions": "fp32", "backends": "onnxruntime", "min_speedup": 0, "min_samples": 150}
 
 # It leaves eval() to predict_fn, though the model has dropout.
