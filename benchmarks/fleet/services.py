@@ -107,8 +107,11 @@ def ray_cluster(folder: Path, for_driver: bool = False) -> Iterator[str]:
     own = {
         "HOME": str(folder),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # gRPC's fork handlers now and then abort the server that Ray starts for a client, which
+        # is told only after the timeout below (ray-project/ray#63202).
+        "GRPC_ENABLE_FORK_SUPPORT": "0",
         # On a busy machine, Ray needs more than its usual 30 seconds to take a client on.
-        "RAY_CLIENT_SERVER_CHECK_CHANNEL_TIMEOUT_S": "240",
+        "RAY_CLIENT_SERVER_CHECK_CHANNEL_TIMEOUT_S": "90",
     }
     with scratch_folder("/tmp") as short:
         options = f"start --head --block --node-ip-address={HOST} --port={head} --num-cpus=1"
