@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -15,6 +16,7 @@ from servetune.machine import BUILDER_NICENESS
 
 # Level with the builders, which would otherwise wait for every test that runs beside them.
 os.nice(max(0, BUILDER_NICENESS - os.nice(0)))
+gc.set_threshold(50_000)  # Importing and exporting make millions of objects that stay.
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None)
 hypothesis.settings.load_profile("quick")
 
