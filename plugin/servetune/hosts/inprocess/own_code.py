@@ -85,10 +85,8 @@ class OwnCode:
     def _parts(self, value: Any) -> Iterator[object]:
         kind = type(value)
         if kind is CodeType:
-            words, steps = (
-                [c for c in value.co_consts if type(c) is str],
-                [*dis.get_instructions(value)],
-            )
+            words = [c for c in value.co_consts if type(c) is str]
+            steps = list(dis.get_instructions(value))
             self.names.update(value.co_names, words)
             self._fields.update(words, (s.argval for s in steps if _reads_field(s)))
             self._written.update(s.argval for s in steps if s.opname in _STORES)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -166,7 +165,9 @@ def _splits(samples: Recording, export: Export, cutter: Cutter) -> bool:
         return cutter.join(split, [samples.original(part) for part, _ in cut], cut[0][1])
 
     try:
-        return all(_unchanged(samples, call, in_parts(call.inputs)) for call in witnesses) and all(
+        if not all(_unchanged(samples, call, in_parts(call.inputs)) for call in witnesses):
+            return False
+        return all(
             _is_near(samples, inputs, samples.original(inputs), in_parts(inputs))
             for inputs in _extremes(witnesses[0].inputs, envelope, samples.outputs.mask)
         )
@@ -186,10 +187,10 @@ def _extremes(
         for size in range(envelope.boxes[-1].max[index], sizes[index], -1):
             shapes = layout.shapes((*sizes[:index], size, *sizes[index + 1 :]))
             if envelope.admits(shapes):
-                grow = (
-                    tiled if axis == BATCH else partial(padded, mask=mask, limits=envelope.limits)
-                )
-                yield grow(inputs, shapes)
+                if axis == BATCH:
+                    yield tiled(inputs, shapes)
+                else:
+                    yield padded(inputs, shapes, mask, envelope.limits)
                 break
 
 
