@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from servetune.backends.onnx.quantizing import saturates
 from servetune.store.samples import decode_sample
 from support import traps
 from support.rig import candidates, only, timed
@@ -84,7 +85,8 @@ def smooth_home(tmp_path_factory):
 
 def test_close_calls_go_to_the_original_within_their_budget(rig, smooth_home):
     flips, counted = {}, {}
-    for budget in (0, 0.002, 0.06):  # with the 7 bits of a CPU without VNNI, 4.5% are close
+    ample = 0.06 if saturates() else 0.03  # with 7-bit weights, 4.5% of the calls are close
+    for budget in (0, 0.002, ample):
         worker = rig("Smooth", home=smooth_home, precisions=["int8"], close_calls=budget)
         worker.send(3)
         draw = torch.Generator().manual_seed(5)
@@ -92,7 +94,7 @@ def test_close_calls_go_to_the_original_within_their_budget(rig, smooth_home):
         counted[budget] = worker.tuner.states[0].fallbacks["close call"]
         assert counted[budget] <= budget * 4003
         worker.step()
-    assert flips[0] >= 10 and flips[0.06] <= 2 and counted[0.002] > 0
+    assert flips[0] >= 10 and flips[ample] <= 2 and counted[0.002] > 0
     assert worker.status()["close_calls"] == sum(counted.values())
 
 
