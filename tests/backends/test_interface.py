@@ -3,6 +3,7 @@
 import shutil
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -47,15 +48,16 @@ def onnx_exports(monkeypatch):
     backend, tries = Exported(), []
     module = SimpleNamespace(BACKEND=backend)
     monkeypatch.setitem(sys.modules, "servetune.backends.exported.backend", module)
-    monkeypatch.setitem(backends.DEVICES, "exported", "cpu")
     monkeypatch.setattr("servetune.tuning.served.maker.run_trial", lambda t: backend.build(t.order))
     monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: tries.append(1) or 1 / 0)
-    return tries
+    # Unlike monkeypatch, this restores the order too, and the first backend is the default.
+    with mock.patch.dict(backends.DEVICES, exported="cpu"):
+        yield tries
 
 
-def test_nothing_is_exported_to_onnx_unless_a_backend_asks(rig, onnx_exports, monkeypatch):
+def test_nothing_is_exported_to_onnx_unless_a_backend_asks(rig, onnx_exports):
     for name in set(backends.DEVICES) - {"exported"}:
-        monkeypatch.delitem(backends.DEVICES, name)
+        del backends.DEVICES[name]
     worker = rig("Classifier", backends="auto")
     engine = worker.tune()["engine"]
     assert engine["backend"] == "exported" and not onnx_exports
