@@ -218,14 +218,14 @@ def test_a_convolutional_model_is_balanced(tmp_path, out):
     assert result.candidate == "int8-balanced" and any("balanced" in name for name in weights)
 
 
-def test_auto_races_every_candidate_and_writes_the_builders_choice(mlp, out, monkeypatch):
-    timed(monkeypatch, original=9, fp32=8, int8_smoothed=5, int8_dynamic=2, int8_static=3)
+def test_auto_races_the_candidates_and_writes_the_builders_choice(mlp, out, monkeypatch):
+    timed(monkeypatch, original=9, fp32=8, int8_smoothed=2, int8_static=3)
     gate, steps = GateSettings(min_neighbours=0.9), []
     options = {"calibration": batches(), "gate": gate, "progress": steps.append}
     result = build_engine(mlp, out, candidate="auto", **options)
-    assert (result.candidate, result.verdict) == ("int8-dynamic", "pass")
+    assert (result.candidate, result.verdict) == ("int8-smoothed", "pass")
     assert "MatMulInteger" in toys.ops(out) and os.listdir(out.parent) == [out.name]
-    assert sum(step.startswith("racing") for step in steps) == 4
+    assert sum(step.startswith("racing") for step in steps) == 3
 
 
 def test_auto_writes_nothing_if_nothing_is_faster(mlp, out, monkeypatch):

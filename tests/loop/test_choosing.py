@@ -63,14 +63,25 @@ def test_nothing_slower_than_the_original_is_published_or_kept(rig, monkeypatch)
     assert status["engine"] is None and "as long as the original" in str(status["events"])
 
 
-@pytest.mark.parametrize(("int8_ms", "is_built"), [(4, False), (2.1, True)])
+@pytest.mark.parametrize(("int8_ms", "is_built"), [(12, False), (1.5, True)])
 def test_a_precision_that_lost_on_speed_gets_no_second_try(rig, monkeypatch, int8_ms, is_built):
-    only(monkeypatch, "fp32", "int8-dynamic", "int8-blocks")
+    only(monkeypatch, "int8-dynamic", "int8-blocks", "fp32")
     timed(monkeypatch, original=10, fp32=2, int8_dynamic=int8_ms, int8_blocks=5)
     worker = rig("Smooth", **BOTH, search_time=0, gate={"max_probability_shift": 1e-5})
     found = candidates(worker.tune())
     assert found["int8-dynamic"]["verdict"] != "pass"
     assert (found["int8-blocks"]["verdict"] != "skipped") == is_built
+
+
+@pytest.mark.parametrize(("fp32_ms", "is_gated"), [(1.05, True), (2, False)])
+def test_only_a_candidate_that_could_win_is_gated(rig, monkeypatch, fp32_ms, is_gated):
+    only(monkeypatch, "int8-dynamic", "fp32")
+    timed(monkeypatch, original=10, fp32=fp32_ms, int8_dynamic=1)
+    worker = rig("Smooth", **BOTH)
+    monkeypatch.setattr(worker.tuner.board.stopwatch, "rest", lambda: {"model": 0})
+    fp32 = candidates(worker.tune(1500))["fp32"]
+    assert fp32["speedup"] == round(10 / fp32_ms, 2) and bool(fp32["rows"]) == is_gated
+    assert fp32["published"] if is_gated else "too slow to be worth gating" in fp32["reason"]
 
 
 def test_the_search_gates_each_variant_on_rows_that_refused_no_other(rig, monkeypatch):

@@ -59,6 +59,12 @@ class _Tried(NamedTuple):
     report: CandidateReport
     fast: bool
 
+    @property
+    def is_settled(self) -> bool:
+        """It passed, or was too slow to be gated: a more careful try would gain nothing."""
+        verdict = self.report.verdict
+        return verdict == "pass" or (verdict == "skipped" and self.report.speedup is not None)
+
 
 class Pipeline:
     def __init__(
@@ -74,7 +80,7 @@ class Pipeline:
         """The selection then holds the result."""
         selection = self._selection
         for maker, recipe in self._recipes():
-            passed = {t.recipe.precision for t in self._of(maker) if t.report.verdict == "pass"}
+            passed = {t.recipe.precision for t in self._of(maker) if t.is_settled}
             if reason := recipe.impossible or maker.obstacle:
                 selection.report(recipe.label, recipe.precision, "skipped", reason)
             elif not passed.isdisjoint(recipe.unless):
@@ -122,7 +128,7 @@ class Pipeline:
     def _try(
         self, maker: Maker, recipe: Recipe, spent: Collection[int] = (), at: Padding | None = None
     ) -> _Tried:
-        """The candidate, then `at` the best fixed shapes if it is accurate and among the best."""
+        """The candidate, then `at` the best fixed shapes unless it is wrong or far behind."""
         label = f"{recipe.label}+{'pad' if at.axes else 'exact'}" if at else recipe.label
         selection, exam, better = self._selection, Exam(judged=set(spent)), None
         selection.stage(f"building {label}")
@@ -132,7 +138,7 @@ class Pipeline:
             report, fast = selection.failed(label, recipe.precision, error), False
         else:
             report, fast = selection.enter(route, folder, maker.proved, exam)
-            if not at and report.verdict in ("pass", "undecided"):
+            if not at and report.speedup is not None and report.verdict != "refuse":
                 self._best_plain = max(self._best_plain, speedup := report.speedup or 0.0)
                 if speedup >= _PROMISING * self._best_plain:
                     better = maker.better_shapes(route, folder)

@@ -15,7 +15,7 @@ from servetune.errors import ServeTuneError
 
 _SMOOTHED = Recipe("int8-smoothed", "int8", 2, levelled="smoothed", shares_scales=True)
 _FP32 = Recipe("fp32", "fp32")
-_DYNAMIC = Recipe("int8-dynamic", "int8", shares_scales=True)
+_DYNAMIC = Recipe("int8-dynamic", "int8", shares_scales=True, unless=("int8",))
 _STATIC = Recipe("int8-static", "int8", 4, calibrated=True)
 _BLOCKS = Recipe("int8-blocks", "int8", 2, levelled="smoothed", style=("blocks",), unless=("int8",))
 _BALANCED = Recipe("int8-balanced", "int8", 3, calibrated=True, levelled="balanced")

@@ -120,6 +120,8 @@ class Selection(ABC):
         self.stage(f"racing {route.label}")
         self.samples.refresh()
         race = self._race(loaded, holder)
+        if holder and (report := self._outrun(race, route)):
+            return report, False
 
         self.stage(f"gating {route.label}")
         self.samples.refresh()
@@ -168,6 +170,16 @@ class Selection(ABC):
 
     def _race(self, *routes: LoadedRoute | None) -> Race:
         return Race(self.samples, [route for route in routes if route], self._threads)
+
+    def _outrun(self, race: Race, route: Route) -> CandidateReport | None:
+        """No gate for one that would lose to what serves even if its answers were exact."""
+        exact = route.but(distance=0.0, close_share=0.0)
+        if not (self._settings.min_speedup and (against := self._objection(race, exact))):
+            return None
+        original_ms, engine_ms, _ = race.results()[:, 0].tolist()
+        times = {"speedup": round(original_ms / engine_ms, 2), "latency_ms": round(engine_ms, 3)}
+        reason = f"too slow to be worth gating: {against}"
+        return self.report(route.label, route.precision, "skipped", reason, **times)
 
     def _objection(self, race: Race, candidate: Route) -> str | None:
         holder, terms = self.holder, Terms(self._settings.min_speedup, self._rest, self._same_build)
