@@ -224,7 +224,7 @@ def test_auto_races_the_candidates_and_writes_the_builders_choice(mlp, out, monk
     options = {"calibration": batches(), "gate": gate, "progress": steps.append}
     result = build_engine(mlp, out, candidate="auto", **options)
     assert (result.candidate, result.verdict) == ("int8-smoothed", "pass")
-    assert "MatMulInteger" in toys.ops(out) and os.listdir(out.parent) == [out.name]
+    assert "MatMulIntegerToFloat" in toys.ops(out) and os.listdir(out.parent) == [out.name]
     assert sum(step.startswith("racing") for step in steps) == 3
 
 
