@@ -19,7 +19,7 @@ from benchmarks.matrix.rows import ROWS
 from benchmarks.scratch import scratch_folder
 from servetune.errors import ServeTuneError, one_line
 
-HEADER = "| Row | Serves | Speed-up | Gate, or why not | Failed |\n|---|---|---|---|---|"
+HEADER = "| Row | Serves | Request | Module | Gate, or why not | Failed |\n" + "|---" * 6 + "|"
 
 
 def line(result: dict[str, Any]) -> str:
@@ -28,9 +28,10 @@ def line(result: dict[str, Any]) -> str:
         named = [(*name.rpartition("."), value) for name, value in engine["figures"].items()]
         first = [(figure, value) for output, _, figure, value in named if output == named[0][0]]
         figures = ", ".join(f"{figure.replace('_', ' ')} {value:.3g}" for figure, value in first)
-        outcome = f"{engine['label']} | {engine['speedup']:.1f}x | {result['rows']} rows: {figures}"
+        speeds = f"{result['request_speedup']:.2f}x | {engine['speedup']:.1f}x"
+        outcome = f"{engine['label']} | {speeds} | {result['rows']} rows: {figures}"
     else:
-        outcome = f"original | | {result['why']}"
+        outcome = f"original | | | {result['why']}"
     faults = "".join(f" **{fault}**" for fault in result["faults"])
     return f"| {result['row']} | {outcome} | {result['failed']} of {result['sent']}{faults} |"
 
@@ -59,7 +60,7 @@ def main() -> None:
     faulty = []
     for row in map(rows.get, options.rows or rows):
         if lacking := row.lacks(material):
-            print(f"| {row.name} | not run: it needs {lacking} | | | |", flush=True)
+            print(f"| {row.name} | not run: it needs {lacking} | | | | |", flush=True)
             continue
         with scratch_folder() as scratch:
             folder = (options.keep or Path(scratch)).absolute() / row.name
@@ -67,7 +68,7 @@ def main() -> None:
             try:
                 result = run(row, material, folder, options.timeout)
             except ServeTuneError as error:
-                print(f"| {row.name} | **{one_line(error)}** | | | |", flush=True)
+                print(f"| {row.name} | **{one_line(error)}** | | | | |", flush=True)
                 print(error, file=sys.stderr)
                 faulty.append(row.name)
                 continue

@@ -19,6 +19,7 @@ from servetune.hosts.torchserve.archives import wrap_archive
 from servetune.hosts.torchserve.server import Reply, TorchServe
 
 _COMPARED = 40
+_BLOCK = 8
 _PASSES = 2
 _NUMBER = re.compile(r"-?\d+\.?\d*(?:e-?\d+)?")
 _ROUNDING = 1e-3
@@ -98,7 +99,10 @@ def run(row: Row, material: Material, folder: Path, timeout: float) -> dict[str,
                 break
         builds = len(status["builds"])
         compared = bodies[: min(_COMPARED, len(bodies) // 5)]
-        expected, found = (send(model, compared) for model in models)
+        expected, found = [], []
+        for start in range(0, len(compared), _BLOCK):  # in turns, since they are timed too
+            expected += send("plain", compared[start : start + _BLOCK])
+            found += send("tuned", compared[start : start + _BLOCK])
         errors = [[(r.status, r.body) for r in send(model, row.rejected)] for model in models]
         time.sleep(1 if row.tuned else _PATIENCE + 1)
         status = model_status("tuned", home)
@@ -108,6 +112,7 @@ def run(row: Row, material: Material, folder: Path, timeout: float) -> dict[str,
     quantized = status["engine"] and any(
         r["precision"] != "fp32" for r in status["engine"]["routes"]
     )
+    before, after = (np.median([reply.seconds for reply in side]) for side in (expected, found))
     failed = sum(reply.status != 200 for reply in (*replies, *found))
     faults = {
         "requests failed": failed,
@@ -124,6 +129,7 @@ def run(row: Row, material: Material, folder: Path, timeout: float) -> dict[str,
         "faults": [fault for fault, happened in faults.items() if happened],
         "engine": engine and {key: engine[key] for key in ("label", "speedup", "figures")},
         "rows": engine and engine["routes"][0]["rows"],
+        "request_speedup": float(before / after),
         "why": status["why"],
         "difference": float(np.median(differences)),
         "sent": len(replies) + len(found),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib.util
 import json
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.matrix import transports
+from benchmarks.matrix import detectors, transports
 from benchmarks.matrix.architectures import ARCHITECTURES, GPT2, Architecture
 from benchmarks.matrix.handlers.network import Network
 from benchmarks.matrix.material import Material
@@ -157,7 +158,6 @@ _EXTRAS: dict[str, dict[str, Any]] = {
 _UNHARMED = {
     "onnx": "Onnx",
     "aot-compiled": "Compiled",
-    "branch-on-values": "BranchesOnValues",
     "branch-on-numbers": "BranchesOnNumbers",
     "state": "KeepsState",
     "dropout": "DropoutLeftOn",
@@ -182,6 +182,16 @@ ROWS = [
     Row("huggingface-example", _example, lambda m: m.sentences(300), lacks=_example_lacks),
     _vision("image_classifier", 150),
     _vision("image_segmenter", 100),
+    *(
+        Row(
+            name.replace("_", "-"),
+            functools.partial(detectors.archive, name),
+            lambda material: material.pictures(150, 224),
+            lacks=_missing("torchvision", "captum"),
+        )
+        for name in detectors.DETECTORS
+    ),
+    _style("branch-on-values", "BranchesOnValues"),
     _stock("eager-mar", ".mar"),
     _stock("torchscript-tgz-batching", ".tar.gz", scripted=True, config=_BATCHING, clients=4),
     _stock(

@@ -26,7 +26,7 @@ def tuner_of(holder, section, folder):
     ],
 )
 def test_the_builder_refuses_once(rig, model, reason):
-    worker = rig(model)
+    worker = rig(model, modules="model")
     worker.send()
     status = worker.build()
     assert status["state"] == "untuned" and reason in status["why"]
@@ -69,7 +69,7 @@ def test_the_worker_sees_it_and_builds_nothing(rig, model, reason):
 
 
 def test_an_integer_that_drives_a_slice_is_not_frozen(rig):
-    worker = rig("SlicesByInput")
+    worker = rig("SlicesByInput", modules="model")
     worker.send()
     assert "branches on the values" in worker.build()["why"]
     calls = [((torch.ones(1, 16), torch.tensor(count)), {}) for count in (1, 2, 3, 0, 7)]

@@ -12,8 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from servetune.accuracy.decisions import TOSS_UP, Decided, decided, label_logits
+from servetune.accuracy.detections import LABEL, SCORE, overlap, paired
 from servetune.accuracy.rules import Answer, Rule
 from servetune.versions import zip_equal
+
+_CONFIDENT = 0.5  # a detection of this score is an outcome
 
 
 class Cost(NamedTuple):
@@ -47,6 +50,8 @@ def compare_row(
         original, candidate = original[mask], candidate[mask]
     if original.size == 0:
         return Comparison({})
+    if rule.role:
+        return _detections(rule, original, candidate)
     if rule.kind == "exact":
         unequal = {"unequal": Cost(float(np.mean(original != candidate)), 1.0)}
         if original.size > 1 or original.dtype.kind == "f":
@@ -85,7 +90,7 @@ def distances(
     gate: corners and spot checks.
     """
     result = []
-    for rule, a, b in zip_equal(rules, original.outputs, candidate):
+    for rule, a, b in paired(rules, original.outputs, candidate):
         if fault(rule, a, b):
             result.append(np.inf)
             continue
@@ -133,6 +138,24 @@ def _labels(rule: Rule, a: np.ndarray, b: np.ndarray) -> dict[str, Cost]:
     shift = float(np.abs(p - q).max(axis=1).mean())
     costs = {"other_labels": Cost(changed, min(1.0, 4 * float(np.abs(x - y).max())))}
     return costs | ({"shift": Cost(shift, min(1.0, 2 * shift))} if rule.kind == "labels" else {})
+
+
+def _detections(rule: Rule, a: np.ndarray, b: np.ndarray) -> Comparison:
+    """Of paired ones. Each weighs as its score squared, so no threshold needs to be guessed."""
+    p, q = a[:, SCORE], b[:, SCORE]
+    weights = np.maximum(p, q) ** 2
+    weights /= max(weights.sum(), _CONFIDENT**2)
+    matched = (p > 0) & (q > 0)
+    shift, moved = float(weights @ np.abs(p - q)), float(weights @ (1 - overlap(a, b)))
+    costs = {
+        "distance": Cost(shift + moved, shift + moved),
+        "shift": Cost(shift, min(1.0, 2 * shift)),
+        "error": Cost(moved, 2 * moved),
+        "disagreement": Cost(float(weights @ ~matched), 1.0),
+    }
+    sure = p >= _CONFIDENT
+    labels, nothing = a[sure, LABEL].astype(np.int64), np.zeros(sure.sum())
+    return Comparison(costs, [Decided(rule.name, 0, labels, matched[sure], nothing, nothing)])
 
 
 def _cosine_gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:

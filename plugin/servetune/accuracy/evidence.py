@@ -10,6 +10,7 @@ from pydantic import BaseModel, PrivateAttr
 
 from servetune.accuracy.compare import DISTANCES, Cost, compare_row, fault
 from servetune.accuracy.decisions import Decided
+from servetune.accuracy.detections import paired
 from servetune.accuracy.neighbours import Pool
 from servetune.accuracy.outcomes import Record, mean_of
 from servetune.accuracy.rules import Answer, Rule
@@ -91,7 +92,7 @@ class Evidence(BaseModel):
         An engine that serves comes with the `expected` error of each reading: a decision that
         changes within it is not lost to its outcome. Its neighbours are not sought.
         """
-        outputs = list(zip_equal(rules, original.outputs, candidate))
+        outputs = paired(rules, original.outputs, candidate)
         faults = [found for output in outputs if (found := fault(*output))]
         if faults:
             self.fault = self.fault or faults[0]
@@ -108,8 +109,11 @@ class Evidence(BaseModel):
                 if embeddings and typical and expected is None:
                     self._pools.setdefault(rule.name, Pool()).add(*embeddings)
             if metric:
-                theirs = {rule.name: a[row] for rule, a, _ in outputs}
-                value = float(metric(theirs, {rule.name: b[row] for rule, _, b in outputs}))
+                theirs, ours = (
+                    {rule.name: array[row] for rule, array in zip_equal(rules, side)}
+                    for side in (original.outputs, candidate)
+                )
+                value = float(metric(theirs, ours))
                 if not math.isfinite(value):
                     self.fault = self.fault or f"the metric function returned {value}"
                     return

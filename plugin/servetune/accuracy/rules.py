@@ -17,6 +17,7 @@ Squash = Literal["softmax", "sigmoid"]
 
 _SCORE_NAMES = re.compile(r"logit|score|prob")
 _EMBEDDING_NAMES = re.compile(r"hidden|embed|pooler|feature")
+_ROLES = "boxes", "scores", "labels"
 _MAX_COLUMNS = 64  # up to this many, each column of an output has a spread of its own
 _CENTRED = 0.4  # of the row means that independent scores would have
 _WIDE, _VERY_WIDE = 20, 100
@@ -45,6 +46,10 @@ class Rule(Data):
     """The handler may take each score as a yes or a no, so it must pass as labels too."""
     sigmoids: bool = False
     """The values lie from 0 to 1 without adding up to 1, so a label is on above 0.5."""
+    detections: str = ""
+    """If it has an entry for each thing that was found, the name of those things' boxes."""
+    role: str = ""
+    """Among such outputs: `boxes`, `scores`, `labels`, or none."""
 
     @property
     def picks_class(self) -> bool:
@@ -68,10 +73,42 @@ def infer_rules(
     and `squash` is what the model says is done with its scores.
     """
     check_names(kinds or (), names)
-    return tuple(
-        _rule(name, index, answers, (kinds or {}).get(name), class_counts, squash)
-        for index, name in enumerate(names)
-    )
+    kinds = kinds or {}
+    lists = _detections([name if name not in kinds else "" for name in names], answers)
+
+    def rule(index: int, name: str) -> Rule:
+        boxes, role = lists.get(name, ("", ""))
+        if role:
+            return Rule(name=name, kind="values", detections=boxes, role=role)
+        kind = "values" if boxes else kinds.get(name)
+        return _rule(name, index, answers, kind, class_counts, squash).but(detections=boxes)
+
+    return tuple(rule(index, name) for index, name in enumerate(names))
+
+
+def _detections(names: Sequence[str], answers: Sequence[Answer]) -> dict[str, tuple[str, str]]:
+    """Outputs that list one image's detections, each with the name of their boxes and its role."""
+    arrays = {name: [a.outputs[index] for a in answers] for index, name in enumerate(names) if name}
+    found: dict[str, tuple[str, str]] = {}
+    for boxes in (name for name in arrays if name.endswith("boxes")):
+        stem = boxes.removesuffix("boxes")
+        sizes = [(1, *array.shape[1:2]) for array in arrays[boxes]]
+        group = {
+            name: name.removeprefix(stem).replace("classes", "labels")
+            for name, seen in arrays.items()
+            if name.startswith(stem) and [array.shape[:2] for array in seen] == sizes
+        }
+        roles = [arrays[name] for role in _ROLES for name in group if group[name] == role]
+        if len(roles) == len(_ROLES) and all(map(_are_detections, *roles)):
+            found |= {name: (boxes, role if role in _ROLES else "") for name, role in group.items()}
+    return found
+
+
+def _are_detections(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> bool:
+    """With boxes given by two corners, and probabilities."""
+    if boxes.shape[2:] != (4,) or (scores.ndim, labels.ndim) != (2, 2) or labels.dtype.kind == "f":
+        return False
+    return bool((boxes[..., :2] <= boxes[..., 2:]).all() and ((scores >= 0) & (scores <= 1)).all())
 
 
 def check_names(given: Collection[str], names: Sequence[str]) -> None:

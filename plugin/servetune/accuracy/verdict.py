@@ -90,6 +90,10 @@ def judge(
                 return Verdict(found, f"{reason}, on {evidence.rows} rows", figures)
     if evidence.rows < (1 if lossless else _FEWEST_ROWS):
         return Verdict("undecided", f"only {evidence.rows} held-out rows so far", figures)
+    if not (lossless or evidence.tallies):
+        return Verdict(
+            "undecided", f"all {evidence.rows} held-out rows have empty answers", figures
+        )
     return Verdict("pass", f"within every limit on {evidence.rows} held-out rows", figures)
 
 

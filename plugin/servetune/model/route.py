@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from servetune import backends
 from servetune.backends import SATURATION
-from servetune.backends.runner import Declined, Then
+from servetune.backends.runner import Declined, Runner, Then
 from servetune.backends.wrapping import open_runner
 from servetune.errors import ServeTuneError
 from servetune.model.cutter import Cutter
 from servetune.model.decisions import Decisions, to_host
+from servetune.model.parts import PartsRunner
 from servetune.model.structure import TENSOR, leaves, revive
 from servetune.store.manifests import Route
 from servetune.traffic.counts import MAX_SHAPES
@@ -34,24 +35,36 @@ _SATURATION_SLACK = 2.0, 0.01
 
 class LoadedRoute:
     def __init__(
-        self, route: Route, folder: Path, device: torch.device, threads: int | None, memory: int
+        self,
+        route: Route,
+        folder: Path,
+        device: torch.device,
+        threads: int | None,
+        memory: int,
+        root: nn.Module | None = None,
+        prefix: str = "",
     ) -> None:
+        """A route with parts needs its `root`. The names of a part's files have a `prefix`."""
         self.route, self.device = route, device
-        self.runner = open_runner(
-            route.backend,
-            folder / backends.get(route.backend).engine_file,
-            device=device,
-            threads=threads,
-            limits=route.envelope.limits,
-            padding=route.padding,
-            memory=memory,
-        )
-        inputs, outputs = route.signature.names, [rule.name for rule in route.outputs.rules]
-        wanted = [*inputs, *distinct_outputs(outputs, inputs)]
-        found = [*self.runner.input_names, *self.runner.output_names]
-        self.measures_saturation = found[-1] == SATURATION
-        if found != wanted + [SATURATION] * self.measures_saturation:
-            raise ServeTuneError(f"The engine has tensors {found} where {wanted} were exported.")
+        self._parts = [
+            LoadedRoute(part.route, folder, device, threads, memory, prefix=f"{number}.")
+            for number, part in enumerate(route.parts)
+        ]
+        self.runner: Runner
+        if self._parts and root is not None:
+            self.runner = PartsRunner(route, root, self._parts, device)
+            self.measures_saturation = False
+        else:
+            self.runner = open_runner(
+                route.backend,
+                folder / f"{prefix}{backends.get(route.backend).engine_file}",
+                device=device,
+                threads=threads,
+                limits=route.envelope.limits,
+                padding=route.padding,
+                memory=memory,
+            )
+            self.measures_saturation = _measures_saturation(route, self.runner)
         self._dtypes: list[torch.dtype] = [getattr(torch, name) for name in route.outputs.dtypes]
         self._admitted: dict[Shapes, bool] = {}
         self.take(route)
@@ -144,6 +157,10 @@ class LoadedRoute:
 
     def warm(self) -> None:
         """Run every profile once, on values that the guards allow."""
+        if self._parts:  # Made-up inputs might lead the root's own code anywhere.
+            for part in self._parts:
+                part.warm()
+            return
         arguments = revive(self.route.signature.arguments, self.device)
         dtypes = [leaf[1] for _, leaf in leaves(arguments) if leaf[0] == TENSOR]
         for example in self.route.envelope.examples():
@@ -156,6 +173,16 @@ class LoadedRoute:
 
     def close(self) -> None:
         self.runner.close()
+
+
+def _measures_saturation(route: Route, runner: Runner) -> bool:
+    """Raises ServeTuneError if the engine's other tensors are not the route's."""
+    inputs, outputs = route.signature.names, [rule.name for rule in route.outputs.rules]
+    wanted = [*inputs, *distinct_outputs(outputs, inputs)]
+    found = [*runner.input_names, *runner.output_names]
+    if found not in (wanted, [*wanted, SATURATION]):
+        raise ServeTuneError(f"The engine has tensors {found} where {wanted} were exported.")
+    return found != wanted
 
 
 def distinct_outputs(outputs: Sequence[str], inputs: Sequence[str]) -> list[str]:

@@ -124,7 +124,8 @@ class Adopter:
             device, memory = self._worker.device, self._worker.settings.engine_memory
             require_memory(device, 2 * route.artifact.size, "a second engine")
             folder = self._target.fetch(route.artifact)
-            loaded = LoadedRoute(route, folder, device, self._worker.threads, memory)
+            root = {i.path: i.module for i in self._worker.interceptors}.get(route.signature.module)
+            loaded = LoadedRoute(route, folder, device, self._worker.threads, memory, root)
         elif loaded.route != route:
             loaded.take(route)
         try:

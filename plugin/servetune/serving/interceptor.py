@@ -19,6 +19,7 @@ from servetune.errors import Refusal
 from servetune.model import structure
 from servetune.model.discovery import unwrapped
 from servetune.model.structure import build, flatten, flatten_call
+from servetune.model.twins import autocast_of
 from servetune.model.watch import REMEDIES, Watch
 from servetune.serving.close_calls import CloseCalls
 from servetune.serving.gradients import differentiable
@@ -169,9 +170,7 @@ class Interceptor:
         if state is None and (self._changed or not self._checks_late):
             state = self._check()
         if state is None:
-            kind = self._device_type
-            autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-            key = flatten_call(args, kwargs, tensors), autocast
+            key = flatten_call(args, kwargs, tensors), autocast_of(self._device_type)
             state = self.states.get(key) or self._open(*key)
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
                 state = self._refuse(_GRADIENTS, "Call it under torch.no_grad(), if it needs none.")

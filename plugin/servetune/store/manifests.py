@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -53,6 +53,16 @@ class Cut(Data):
     """The outputs' shapes, if any has the axis and must be filled up again with zeros."""
 
 
+class Part(Data):
+    """One way of calling a descendant of the root, and the engine that answers it."""
+
+    path: str
+    route: Route
+    """Its files are among the root's, each with the part's number and a dot before its name."""
+    result: Any
+    """The structure of what it returns, from `model.structure.describe`."""
+
+
 class Route(Data):
     """How the calls of one signature are served."""
 
@@ -67,6 +77,8 @@ class Route(Data):
     outputs: Outputs
     cut: Cut | None = None
     padding: Padding | None = None
+    parts: tuple[Part, ...] = ()
+    """If there are any, the root's own code runs, and engines answer for these."""
     fillers: tuple[float | None, ...] = ()
     """For each input, the value that it had wherever a cut was proved, if there was just one."""
     run_cost: int = 0
@@ -100,7 +112,8 @@ class Route(Data):
     def id(self) -> str:
         """The same for routes that give the same answers to the same calls."""
         parts = self.signature.id, self.artifact.id, self.envelope, self.cut, self.padding
-        return digest(*parts, *filter(None, (self.release, self.run_cost > 0)))
+        inner = [part.route.id for part in self.parts]
+        return digest(*parts, *filter(None, (self.release, self.run_cost > 0, inner)))
 
 
 class Engine(Data):

@@ -122,6 +122,7 @@ def _engine(engine: Engine, current: Current) -> dict[str, Any]:
             "engine_ms": round(route.engine_ms, 3),
             "outputs": {rule.name: rule.kind for rule in route.outputs.rules},
             "also_labels": [rule.name for rule in route.outputs.rules if rule.also_labels],
+            "parts": list(dict.fromkeys(part.route.signature.module for part in route.parts)),
             "profiles": [profile.to_dict() for profile in route.envelope.profiles],
         }
         for route in engine.routes

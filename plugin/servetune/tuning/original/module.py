@@ -45,6 +45,10 @@ class Original:
         """Do what a worker does without an engine, `torch.compile` included."""
         self._call(self._served.forward, structure.build(self.arguments, iter(inputs)))
 
+    def through(self, forward: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
+        """Call something else as the module would be called."""
+        self._call(forward, self._arguments(inputs))
+
     def _arguments(self, inputs: Sequence[Tensor]) -> Any:
         return structure.build(self.arguments, (t.to(self.device, copy=True) for t in inputs))
 

@@ -19,6 +19,7 @@ from servetune.tuning.judging.gate import Exam
 from servetune.tuning.original.recording import Recording
 from servetune.tuning.pipeline import Pipeline
 from servetune.tuning.served.maker import ServedMaker
+from servetune.tuning.served.parts import PartsMaker, find_parts
 from servetune.tuning.served.publishing import Publishing
 from servetune.tuning.served.source import ModuleSource
 
@@ -40,8 +41,7 @@ def tune(samples: Recording, journal: Journal, work: Path) -> Attempt:
         return earlier.but(outcome="kept", reason="It has passed this release's gate.", scarce=None)
 
     source = ModuleSource(samples, journal, work)
-    makers = _makers(source, samples, journal, selection)
-    Pipeline(source, makers, selection, settings).run()
+    _search(source, samples, journal, selection)
     selection.dismiss_incumbent()
     outcome, reason = selection.result()
     lasting = outcome == "published" and job.order.trigger != "engine withdrawn"
@@ -63,6 +63,41 @@ def tune(samples: Recording, journal: Journal, work: Path) -> Attempt:
         judged=selection.first_pending,
         scarce=scarce(),
     )
+
+
+def _search(
+    source: ModuleSource, samples: Recording, journal: Journal, selection: Publishing
+) -> None:
+    """Candidates for the whole root; and for its parts, if it has no export or a slower one."""
+    settings = journal.job.settings
+    divisible = source.device.type == "cpu" and not settings.modules
+    try:
+        makers = _makers(source, samples, journal, selection)
+    except Untunable as error:
+        if error.refusal.kind != "export" or not divisible:
+            raise
+        selection.report("whole", "", "skipped", str(error))
+        if not _search_parts(samples, journal, selection, source.work):
+            raise
+        return
+    Pipeline(source, makers, selection, settings).run()
+    best = max((report.speedup or 0.0 for report in selection.reports), default=0.0)
+    if divisible and 0 < best < settings.min_speedup:
+        _search_parts(samples, journal, selection, source.work)
+
+
+def _search_parts(samples: Recording, journal: Journal, selection: Publishing, work: Path) -> bool:
+    """False if there are none."""
+    if parts := find_parts(samples, journal, work):
+        usable = backends.usable(samples.original.device.type, journal.job.backends)
+        makers = [
+            PartsMaker(b, parts, samples, journal, work) for b in usable if b.needs == "graph"
+        ]
+        slowest = next(iter(parts.values()))[0].source
+        # Layers are ranked by their harm to a graph's own outputs, and a part's are not the root's.
+        settings = journal.job.settings.model_copy(update={"search_time": 0})
+        Pipeline(slowest, makers, selection, settings).run()
+    return bool(parts)
 
 
 def _makers(

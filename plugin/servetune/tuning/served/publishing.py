@@ -30,10 +30,9 @@ log = logging.getLogger("servetune")
 
 
 def load(route: Route, folder: Path, samples: Recording, journal: Journal) -> LoadedRoute:
-    job = journal.job
-    loaded = LoadedRoute(
-        route, folder, samples.original.device, job.threads, job.settings.engine_memory
-    )
+    job, original = journal.job, samples.original
+    memory = job.settings.engine_memory
+    loaded = LoadedRoute(route, folder, original.device, job.threads, memory, original.module)
     loaded.warm()
     return loaded
 
