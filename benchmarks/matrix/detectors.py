@@ -24,7 +24,7 @@ def archive(name: str, folder: Path, material: Material) -> Path:
     images = [to_tensor(Image.open(io.BytesIO(body))) for body in material.pictures(16, 224)]
     with torch.no_grad():
         _settle_norms(model, images)
-        _spread_scores(model, images[:2])
+        _spread_scores(model, images)
     torch.save(model.state_dict(), weights := folder / "weights.pt")
     files = {"serialized_file": weights, "model_file": Path(source.__file__)}
     make_archive(folder / "plain.mar", "m", "object_detector", [], **files)

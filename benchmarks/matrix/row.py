@@ -17,10 +17,11 @@ from benchmarks.matrix.transports import Transport, rest
 from servetune.control.status import model_status
 from servetune.hosts.torchserve.archives import wrap_archive
 from servetune.hosts.torchserve.server import Reply, TorchServe
+from servetune.versions import zip_equal
 
 _COMPARED = 40
 _BLOCK = 8
-_PASSES = 2
+_PASSES = 3
 _NUMBER = re.compile(r"-?\d+\.?\d*(?:e-?\d+)?")
 _ROUNDING = 1e-3
 _QUANTIZING = 0.2  # a cosine of 0.99 is a difference of 0.14
@@ -41,15 +42,18 @@ class Row:
     clients: int = 1
     rejected: Sequence[Any] = ()
     """Requests on which the original raises."""
+    ordered: bool = True
+    """False where rounding may reorder a reply, as with detections of one score."""
     lacks: Callable[[Material], str | None] = lambda material: None
     """What the row needs and does not have here."""
 
 
-def difference(expected: Reply, found: Reply) -> float:
+def difference(expected: Reply, found: Reply, ordered: bool = True) -> float:
     """Between the numbers in two replies, relative to their size."""
     a, b = (np.array(_NUMBER.findall(reply.text), float) for reply in (expected, found))
     if len(a) != len(b) or not a.any():
         return float(expected.body != found.body)
+    a, b = (a, b) if ordered else (np.sort(a), np.sort(b))
     return float(np.linalg.norm(a - b) / np.linalg.norm(a))
 
 
@@ -107,7 +111,7 @@ def run(row: Row, material: Material, folder: Path, timeout: float) -> dict[str,
         time.sleep(1 if row.tuned else _PATIENCE + 1)
         status = model_status("tuned", home)
 
-    differences = [*map(difference, expected, found)]
+    differences = [difference(a, b, row.ordered) for a, b in zip_equal(expected, found)]
     engine = status["engine"] if status["state"] == "tuned" else None
     quantized = status["engine"] and any(
         r["precision"] != "fp32" for r in status["engine"]["routes"]

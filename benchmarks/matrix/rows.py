@@ -88,9 +88,9 @@ def _style(name: str, style: str, config: Any = None, **more: Any) -> Row:
     return Row(name, archive, _vectors, **more)
 
 
-def _model(name: str, kind: Architecture, **more: Any) -> Row:
+def _model(name: str, kind: Architecture, lazy: bool = False, **more: Any) -> Row:
     def archive(folder: Path, material: Material) -> Path:
-        config = {"handler": {"task": kind.task}, "startupTimeout": 300}
+        config = {"handler": {"task": kind.task, "lazy": lazy}, "startupTimeout": 300}
         return _handled(folder, "tasks", [kind.save(folder / "saved", material.small)], config)
 
     def traffic(material: Material) -> list[Any]:
@@ -179,6 +179,7 @@ ROWS = [
     _model(
         "pipeline", dataclasses.replace(ARCHITECTURES["distilbert"], task="pipeline", requests=300)
     ),
+    _model("lazy-minilm", ARCHITECTURES["minilm"], lazy=True, **_EXTRAS["minilm"]),
     Row("huggingface-example", _example, lambda m: m.sentences(300), lacks=_example_lacks),
     _vision("image_classifier", 150),
     _vision("image_segmenter", 100),
@@ -187,11 +188,14 @@ ROWS = [
             name.replace("_", "-"),
             functools.partial(detectors.archive, name),
             lambda material: material.pictures(150, 224),
+            ordered=False,
             lacks=_missing("torchvision", "captum"),
         )
         for name in detectors.DETECTORS
     ),
     _style("branch-on-values", "BranchesOnValues"),
+    _style("recommender", "Recommender"),
+    _style("clip", "TextTower"),
     _stock("eager-mar", ".mar"),
     _stock("torchscript-tgz-batching", ".tar.gz", scripted=True, config=_BATCHING, clients=4),
     _stock(

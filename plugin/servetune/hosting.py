@@ -57,3 +57,8 @@ class Host(NamedTuple):
     """Whether `eval()` is known to make no difference to the modules."""
     handover: Callable[[IO[bytes]], None] | None = None
     """Writes what the loader is to read from standard input, and what no store may hold."""
+
+    @property
+    def sends_copies(self) -> bool:
+        """Whether the builder's modules may have been pickled."""
+        return self.folder is None or self.handover is not None

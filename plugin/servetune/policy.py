@@ -235,6 +235,8 @@ class Job(Data, extra="allow"):
     fingerprint: str
     hardware: str
     weights: str
+    copied: bool = False
+    """Whether `weights` is the digest that a pickled copy has too."""
     weight_bytes: int
     device: str
     settings: Settings

@@ -119,6 +119,44 @@ class BranchesOnValues(Plain):
             return super().forward(x) if x.sum() > 0 else -super().forward(x)
 
 
+class Recommender(Plain):
+    """Like DLRM: four bags of embeddings, and dense layers below and above them."""
+
+    class module(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bags = torch.nn.ModuleList(torch.nn.EmbeddingBag(10**5, 64) for _ in range(4))
+            self.bottom, self.top = dense(16, 512, 256, 64), dense(320, 1024, 1024, 512, 2)
+
+        def forward(self, x, ids, offsets):
+            found = [bag(ids, offsets) for bag in self.bags]
+            return 100 * self.top(torch.cat([self.bottom(x), *found], dim=1))
+
+    def answer(self, x, context):
+        """Scores 64 items for each request."""
+        items = (x * torch.arange(1, 65)[:, None]).sin()
+        ids = (items.abs() * 99999).long().flatten()
+        return self.model(items, ids, torch.arange(0, len(ids), 16))[None]
+
+
+def dense(*widths):
+    layers = (torch.nn.Linear(widths[i], widths[i + 1]) for i in range(len(widths) - 1))
+    return torch.nn.Sequential(*[one for layer in layers for one in (layer, torch.nn.ReLU())][:-1])
+
+
+class TextTower(Plain):
+    """Calls CLIP by `get_text_features`, and never by its `forward`."""
+
+    def module(self):
+        import transformers
+
+        return transformers.CLIPModel(transformers.CLIPConfig())
+
+    def answer(self, x, context):
+        found = self.model.get_text_features(input_ids=(x.sin().abs() * 40000).long())
+        return getattr(found, "pooler_output", found)
+
+
 class BranchesOnNumbers(Plain):
     class module(Network):
         def forward(self, x, level):

@@ -26,10 +26,13 @@ class Tasks:
         folder = context.system_properties["model_dir"]
         gpu_id = context.system_properties.get("gpu_id")
         device = "cpu" if gpu_id is None else f"cuda:{gpu_id}"
-        self.load(context.model_yaml_config["handler"]["task"], folder, device)
+        config = context.model_yaml_config["handler"]
+        self.pending = config["task"], folder, device
+        if not config.get("lazy"):
+            self.load(*self.pending)
 
     def load(self, task, folder, device):
-        self.task, self.device = task, device
+        self.task, self.device, self.pending = task, device, None
         torch.manual_seed(0)
         if task == "pipeline":
             self.pipe = transformers.pipeline("text-classification", folder, device=device)
@@ -47,6 +50,8 @@ class Tasks:
         return self
 
     def handle(self, requests, context):
+        if self.pending:
+            self.load(*self.pending)
         return [self.answer(request["body"]) for request in requests]
 
     @torch.inference_mode()

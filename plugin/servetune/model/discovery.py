@@ -23,8 +23,8 @@ def find_modules(roots: Iterable[object], wanted: Sequence[str] | None) -> dict[
         return _outermost({path: _resolve(path, found) for path in wanted})
     if not found:
         raise Untunable(
-            "The handler holds no torch.nn.Module with weights after initialize.",
-            "There is nothing to tune until it loads one there.",
+            "The handler holds no torch.nn.Module with weights.",
+            "Tuning starts once it keeps one in an attribute or a global.",
         )
     return {k: v for path, module in found.items() for k, v in _tunable_parts(path, module)}
 

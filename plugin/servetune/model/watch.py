@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, cast
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as registry
 from torch.utils.hooks import RemovableHandle
 
+from servetune.data import digest
 from servetune.hosting import Read
 from servetune.model import notices
 from servetune.model.attributes import CONFIGS, MEMBERS, Attributes, copied, same
@@ -228,6 +229,27 @@ class Watch:
         # weight_norm and transformers' capture of hidden states only compute the outputs.
         harmless = ("torch.nn.utils", "transformers.")
         return any(not str(getattr(hook, "__module__", "")).startswith(harmless) for hook in hooks)
+
+
+def makeup_digest(modules: Mapping[str, nn.Module]) -> str:
+    """Of their layers and switches, where a request and not the code has settled those.
+
+    The paths of files are left out, since they differ from one start to the next.
+    """
+    return digest(
+        [
+            (path, owner.path, type(owner.owner).__qualname__, sorted(_switches(owner)))
+            for path, module in sorted(modules.items())
+            for owner in _owners_in(module, modeless=False)
+        ]
+    )
+
+
+def _switches(owner: Attributes) -> Iterator[tuple[str, str]]:
+    for name, value in owner.expected.items():
+        if not isinstance(value, Tensor):
+            text = repr(sorted(map(repr, value)) if type(value) is set else value)
+            yield name, "" if "/" in text else text
 
 
 def _is_like(before: object, value: object) -> bool:

@@ -21,7 +21,9 @@ from servetune.store.records import Heartbeat
 _UNCHANGED_EVERY = 10.0
 _URGENT = ("target", "engine", "reloads", "followed", "purges", "problem", "closed")
 _REPLACED = Refusal(
-    "module", "the handler replaced its module after initialize", "Keep the one that it loads."
+    "module",
+    "the handler replaced its module after initialize",
+    "In TorchServe the new one is tuned, once it has stayed for some requests.",
 )
 
 

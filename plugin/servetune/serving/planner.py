@@ -76,6 +76,7 @@ class Planner:
             fingerprint=target.fingerprint,
             hardware=target.hardware,
             weights=target.weights,
+            copied=worker.host.sends_copies,
             weight_bytes=sum(t.nbytes for i in worker.interceptors for t in weights(i.module)),
             device=str(worker.device),
             settings=worker.settings,

@@ -37,7 +37,7 @@ class Target:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         modules = {i.path: i.module for i in interceptors}
-        self.weights = _weights_digest(interceptors, portable=model_dir is None)
+        self.weights = _weights_digest(interceptors, worker.host.sends_copies)
         attributes = [sorted(i.watch.attributes.items()) for i in interceptors]
         self.fingerprint = digest(
             self.weights, identity.code_digest(modules, model_dir), attributes
@@ -45,8 +45,8 @@ class Target:
         first = backends.get(next(k for k, kind in backends.DEVICES.items() if kind == device.type))
         release = _UNKNOWN if first.unavailable() else first.release()
         old = digest(self.fingerprint, f"{release} on {machine}", settings.gated_under())
-        if nested := worker.host.code or (model_dir and nested_code(model_dir, ADDED)):
-            self.fingerprint = digest(self.fingerprint, nested)
+        for more in filter(None, (model_dir and nested_code(model_dir, ADDED), worker.host.code)):
+            self.fingerprint = digest(self.fingerprint, more)
         model_dir = model_dir or Path(__file__).parent  # where nothing is baked
         own = digest(self.fingerprint, machine, settings.gated_under())
         self.id = heirs.target_id(model, partial(open_baked, model_dir), old, own)

@@ -144,7 +144,7 @@ def _load(
     with initializing:
         roots = load(job, folder)
     modules = find_modules(roots, job.settings.modules)
-    if weights_digest(modules, portable=not job.model_dir) != job.weights:
+    if weights_digest(modules, portable=job.copied) != job.weights:
         start = "initialize" if job.model_dir else "load"
         raise Untunable(
             f"A fresh {start} gives other weights than the worker has, so an engine built from "

@@ -1,53 +1,35 @@
-"""The builder's copy of a module. It travels through a pipe, and is never written to a disk."""
+"""The builder's copy of the module that `tune` was given."""
 
 from __future__ import annotations
 
 import contextlib
-import copyreg
-import functools
-import importlib
-import io
 import os
-import pickle
 import sys
-import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, ModuleType
-from typing import IO, Any
+from types import ModuleType
 
-import cloudpickle
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.parametrize import is_parametrized
+from torch import nn
 
-from servetune.errors import Untunable, explained, one_line
+from servetune.errors import Untunable, explained
 from servetune.hosting import Loader, Read
-from servetune.hosts.inprocess.own_code import globals_of
-from servetune.hosts.inprocess.scripts import is_own, is_own_module, scripts
+from servetune.hosts.inprocess.pickling import Pickled, register_classes, unpickled
+from servetune.hosts.inprocess.scripts import scripts
 from servetune.model import structure
 from servetune.model.answers import load_metric, metric_names
-from servetune.model.notices import is_dense
 from servetune.policy import Job
 from servetune.settings import GateSettings
-from servetune.versions import zip_equal
 
 ROOT = "module"
 """The name that the tuned module has in signatures."""
-
-_LOCKS: dict[type, Any] = {type(new()): new for new in (threading.Lock, threading.RLock)}
-_CACHED = type(functools.cache(abs))
 
 _GIVE_LOAD = "Pass load=, a function with no arguments that makes the same module again."
 _MEND_LOAD = "Have load make the module from files or a seed, and refer to no live object."
 
 
-class Copy:
-    """Making one pickles all but the weights, as they are now. Those are read when it is sent.
-
-    Classes and functions of the running script go by value, so that no builder imports it.
-    """
+class Copy(Pickled):
+    """What `receive` reads."""
 
     def __init__(
         self,
@@ -56,173 +38,20 @@ class Copy:
         reads: Sequence[Read],
         gate: GateSettings,
     ) -> None:
-        self._scripts, self._needed = scripts(module), {id(read.value) for read in reads}
-        metric = load_metric(gate)
+        own, metric = scripts(module), load_metric(gate)
         failure = ("load", _MEND_LOAD) if load else ("The module", _GIVE_LOAD)
         with explained(f"{failure[0]} cannot be copied for the builder", failure[1]):
-            self._skeleton, self._weights = self._pickled((load or module, metric))
+            super().__init__((load or module, metric), own, {id(read.value) for read in reads})
         data = {
             "load": load is not None,
             "training": getattr(module, "training", False),
             "folder": os.getcwd(),
-            "scripts": [script.__name__ for script in self._scripts],
+            "scripts": [script.__name__ for script in own],
             "dtype": structure.dtype_name(torch.get_default_dtype()),
         }
         with contextlib.suppress(RuntimeError):  # it was set for each backend
             data["matmul"] = torch.get_float32_matmul_precision()
         self.loader = Loader(function=f"{__name__}:receive", data=data)
-
-    def _pickled(self, value: object) -> tuple[bytes, list[Any]]:
-        pickler = _Pickler(file := io.BytesIO(), self._needed)
-        with _by_value(self._scripts):
-            pickler.dump(value)
-        return file.getvalue(), pickler.weights
-
-    def send(self, pipe: IO[bytes]) -> None:
-        """What `receive` reads. The containers are the classes that calls have been made with."""
-        containers, weights = self._pickled([*structure.CONTAINERS.values()])
-        pickle.dump((self._skeleton, containers), pipe)
-        for weight in (*self._weights, *weights):
-            pickle.dump(_bytes_of(weight), pipe, protocol=5)  # which makes no copy of them
-
-
-class _Pickler(cloudpickle.Pickler):
-    """It leaves out the globals that cannot be pickled and are not `needed`. With None, all are."""
-
-    def __init__(self, file: IO[bytes], needed: Collection[int] | None = None) -> None:
-        super().__init__(file)
-        self._needed = needed
-        self._left_out: dict[int, str] = {}
-        self.weights: list[Any] = []
-        """In the order in which unpickling will ask for them."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if name := self._left_out.get(id(value)):
-            return _LeftOut, (name,)
-        if type(value) is FunctionType and is_own(value.__code__) and self._needed is not None:
-            for name in globals_of(value):
-                if id(read := value.__globals__[name]) not in self._needed and _is_live(read):
-                    self._left_out[id(read)] = name
-        if new := _LOCKS.get(type(value)):
-            return new, ()
-        if type(value) is _CACHED and is_own_module(sys.modules.get(value.__module__)):
-            return _cached, (value.__wrapped__, value.cache_parameters())
-        if is_dense(value):
-            self.weights.append(value)
-            strides = torch.empty_like(value, device="meta").stride()
-            form = value.shape, strides, value.dtype, value.device
-            return _tensor, (type(value), value.requires_grad, *form), *_attributes(value)
-        if issubclass(type(value), torch.jit.ScriptModule):
-            self.weights.append(value)
-            return _script, ()
-        if issubclass(type(value), nn.Module) and is_parametrized(value):  # torch would refuse it
-            return vars(copyreg)["__newobj__"], (type(value),), *_attributes(value)
-        if type(value) is FunctionType and (home := _library_of(value)):
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            state = cells, value.__defaults__, value.__kwdefaults__, vars(value)
-            return _closure, (value.__code__, home), state, None, None, _fill_closure
-        return super().reducer_override(value)
-
-
-def _is_live(value: object) -> bool:
-    """Such as a connection or a server."""
-    try:
-        if not issubclass(type(value), (type, FunctionType, ModuleType, nn.Module)):
-            _Pickler(io.BytesIO()).dump(value)
-    except Exception:  # noqa: BLE001 - an object may refuse in any way
-        return True
-    return False
-
-
-class _LeftOut:
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        what = f"The global {self._name} cannot be copied for the builder."
-        raise Untunable(what, "Make the module without it.")
-
-
-def _library_of(function: FunctionType) -> str | None:
-    """Of a library's inner function, such as a hook, which must share the library's globals."""
-    name = function.__globals__.get("__name__", "")
-    by_value = name in {"__main__", *cloudpickle.list_registry_pickle_by_value()}
-    if by_value or "<" not in function.__qualname__ or is_own(function.__code__):
-        return None
-    return (
-        name if getattr(sys.modules.get(name), "__dict__", None) is function.__globals__ else None
-    )
-
-
-def _cached(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
-
-
-def _closure(code: CodeType, home: str) -> FunctionType:
-    cells = tuple(CellType() for _ in code.co_freevars)
-    return FunctionType(code, vars(importlib.import_module(home)), closure=cells)
-
-
-def _fill_closure(function: FunctionType, state: Any) -> None:
-    values, function.__defaults__, function.__kwdefaults__, function.__dict__ = state
-    for cell, value in zip_equal(function.__closure__ or (), values):
-        cell.cell_contents = value
-
-
-@contextlib.contextmanager
-def _by_value(modules: list[ModuleType]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for module in modules:
-            known = cloudpickle.list_registry_pickle_by_value()
-            if module.__name__ in sys.modules.keys() - known:
-                cloudpickle.register_pickle_by_value(module)
-                stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        yield
-
-
-def _attributes(value: object) -> tuple[object, ...]:
-    """The last four items of a reduction."""
-    return dict(vars(value)), None, None, _set_attributes
-
-
-def _set_attributes(value: object, attributes: dict[str, object]) -> None:
-    vars(value).update(attributes)
-
-
-def _bytes_of(weight: Any) -> Any:
-    if isinstance(weight, Tensor):
-        flat = weight.detach().resolve_conj().resolve_neg().contiguous().cpu()
-        return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
-    torch.jit.save(weight, file := io.BytesIO())
-    return file.getvalue()
-
-
-def _next() -> Any:
-    return pickle.load(sys.stdin.buffer)
-
-
-def _tensor(
-    kind: type, requires_grad: bool, shape: torch.Size, strides: Any, dtype: Any, device: Any
-) -> Tensor:
-    tensor, data = torch.empty_strided(shape, strides, dtype=dtype, device=device), _next()
-    if tensor.numel():
-        tensor.copy_(torch.from_numpy(data).view(dtype).view(shape))
-    return nn.Parameter(tensor, requires_grad) if kind is nn.Parameter else tensor
-
-
-def _script() -> nn.Module:
-    module: nn.Module = torch.jit.load(io.BytesIO(_next()))
-    return module
-
-
-def _register_classes(module: nn.Module) -> None:
-    """A model of transformers gives no hidden states until its class has made one."""
-    models = {type(m): m for m in module.modules() if getattr(m, "_can_record_outputs", None)}
-    for kind, model in models.items():
-        with contextlib.suppress(Exception), torch.device("meta"):  # the samples will tell
-            kind(deepcopy(model.config))
 
 
 def receive(job: Job, folder: Path) -> list[object]:
@@ -235,16 +64,10 @@ def receive(job: Job, folder: Path) -> list[object]:
     torch.set_float32_matmul_precision(data.get("matmul", "highest"))
     for name in () if data["load"] else data["scripts"]:
         sys.modules.setdefault(name, ModuleType(name))  # so that nothing runs it again
-    try:
-        (module, metric), containers = map(pickle.loads, _next())
-    except Exception as error:
-        what = f"The builder's copy cannot be unpacked ({one_line(error)})."
-        raise Untunable(what, _MEND_LOAD if data["load"] else _GIVE_LOAD) from error
+    module, metric = unpickled(_MEND_LOAD if data["load"] else _GIVE_LOAD)
     if job.settings.gate.metric:
         home, function = metric_names(job.settings.gate.metric)
         setattr(sys.modules.setdefault(home, ModuleType(home)), function, metric)
-    for container in containers:
-        structure.name_of(container)
     if data["load"]:
         module = module()
         if not isinstance(module, nn.Module):
@@ -256,6 +79,6 @@ def receive(job: Job, folder: Path) -> list[object]:
         if job.settings.modules is None:
             module.to(job.device)
     else:
-        _register_classes(module)
+        register_classes(module)
     os.chdir(folder)
     return [{ROOT: module}]

@@ -6,10 +6,12 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from servetune.hosts.torchserve.module_search import ModuleSearch
 from servetune.hosts.torchserve.reporter import Reporter
 from servetune.hosts.torchserve.user_handler import UserHandler, host_of, start_handler
 from servetune.serving.tuner import Tuner
 from servetune.store.manifests import ORIGINAL
+from servetune.store.records import Heartbeat
 from servetune.versions import zip_equal
 
 HEADER = "X-ServeTune-Engine"
@@ -19,10 +21,19 @@ class TunedHandler:
     """Faults of the user's handler reach TorchServe as they always did; faults of tuning never."""
 
     def __init__(self, context: Any) -> None:
-        self._user, self.tuner = self._load(context)
-        self._reporter = Reporter(self.tuner)
-        self.tuner.on_beat = self._reporter.report
-        self.tuner.start()
+        self._user, tuner = self._load(context)
+        self._search = ModuleSearch(tuner, self._start)
+        self._start(tuner)
+
+    def _start(self, tuner: Tuner) -> None:
+        self.tuner, self._reporter = tuner, (reporter := Reporter(tuner))
+
+        def on_beat(beat: Heartbeat) -> None:
+            reporter.report(beat)
+            self._search.look()
+
+        tuner.on_beat = on_beat
+        tuner.start()
 
     def _load(self, context: Any) -> tuple[UserHandler, Tuner]:
         section = (context.model_yaml_config or {}).get("servetune")
@@ -48,7 +59,9 @@ class TunedHandler:
         announce(ORIGINAL)
         explains = any(r.get_request_property("explain") == "True" for r in requests)
         with self.tuner.board.request(announce, bypass=explains):
-            return self._user.handle(data, context)
+            replies = self._user.handle(data, context)
+        self._search.requests += not explains
+        return replies
 
     def _handle_mixed(self, data: list[Any], context: Any, describing: list[bool]) -> Any:
         """Any client can send the describe header, in any batch. The others must not notice."""

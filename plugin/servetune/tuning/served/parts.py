@@ -113,19 +113,21 @@ class PartsMaker(Maker):
         }
 
     def make(self, recipe: Recipe, label: str, padding: Padding | None) -> tuple[Route, Path]:
-        """A part stays as it is if its engine fails, or is no faster where another's is."""
+        """A part whose engine fails gets FP32. One that alone gains nothing gets no engine."""
         made: dict[str, list[_Made]] = {}
-        faults = []
+        faults, exact = [], [own for own in self.backend.recipes if own.precision == "fp32"]
         with tempfile.TemporaryDirectory(dir=self._work) as scratch:
             for path, ways in self._parts.items():
-                try:
-                    made[path] = [self._make(path, way, recipe, Path(scratch)) for way in ways]
-                except (Conflict, StoreError):
-                    raise
-                except (ServeTuneError, RuntimeError) as error:
-                    log.info("%s stays as it is in %s: %s", path, label, one_line(error))
-                    faults.append(error)
-            if not made:
+                for own in dict.fromkeys([recipe, *exact]):
+                    try:
+                        made[path] = [self._make(path, way, own, Path(scratch)) for way in ways]
+                        break
+                    except (Conflict, StoreError):
+                        raise
+                    except (ServeTuneError, RuntimeError) as error:
+                        log.info("%s gets no %s: %s", path, own.label, one_line(error))
+                        faults.append(error)
+            if all(ways[0].part.route.precision != recipe.precision for ways in made.values()):
                 raise faults[0]
             faster = [ways for ways in made.values() if sum(one.saved_ms for one in ways) > 0]
             weighs = self._journal.job.settings.min_speedup > 0
