@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download
 
 from benchmarks.matrix import detectors, transports
 from benchmarks.matrix.architectures import ARCHITECTURES, GPT2, Architecture
@@ -74,10 +75,7 @@ def _handled(folder: Path, handler: str, files: list[Path], config: Any) -> Path
 def _style(name: str, style: str, config: Any = None, **more: Any) -> Row:
     def archive(folder: Path, _: Material) -> Path:
         files, example = [_NETWORK], (torch.zeros(1, 16),)
-        if style == "Onnx":
-            files.append(folder / "model.onnx")
-            torch.onnx.export(_network(), example, files[-1], external_data=False, verbose=False)
-        elif style == "Compiled":
+        if style == "Compiled":
             from torch._inductor import aoti_compile_and_package
 
             files.append(folder / "model.pt2")
@@ -127,6 +125,13 @@ def _vision(handler: str, requests: int) -> Row:
     return Row(handler, archive, traffic, lacks=_missing("torchvision", "captum"))
 
 
+def _onnx(folder: Path, _: Material) -> Path:
+    """MiniLM as its users publish it, in opset 11."""
+    names = "onnx/model.onnx", "tokenizer.json"
+    files = [Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", name)) for name in names]
+    return _handled(folder, "session", files, None)
+
+
 def _example(folder: Path, material: Material) -> Path:
     saved = ARCHITECTURES["distilbert"].save(folder / "saved", material.small)
     (saved / "index_to_name.json").write_text(json.dumps({"0": "negative", "1": "positive"}))
@@ -156,7 +161,6 @@ _EXTRAS: dict[str, dict[str, Any]] = {
     "detr": {"lacks": lambda material: None if material.small else _missing("timm")(material)},
 }
 _UNHARMED = {
-    "onnx": "Onnx",
     "aot-compiled": "Compiled",
     "branch-on-numbers": "BranchesOnNumbers",
     "state": "KeepsState",
@@ -194,6 +198,7 @@ ROWS = [
         for name in detectors.DETECTORS
     ),
     _style("branch-on-values", "BranchesOnValues"),
+    Row("onnx", _onnx, lambda material: material.sentences(900)),
     _style("recommender", "Recommender"),
     _style("clip", "TextTower"),
     _stock("eager-mar", ".mar"),

@@ -200,18 +200,6 @@ class Compiled(Plain):
         self.model = aoti_load_package(f"{context.system_properties['model_dir']}/model.pt2")
 
 
-class Onnx(Plain):
-    def __init__(self, context):
-        import onnxruntime
-
-        self.session = onnxruntime.InferenceSession(
-            f"{context.system_properties['model_dir']}/model.onnx"
-        )
-
-    def answer(self, x, context):
-        return self.session.run(None, {"x": x.numpy()})[0]
-
-
 served = None
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from servetune.errors import Untunable, did_you_mean
+from servetune.model.sessions import is_session, module_of
 
 _DEPTH = 4
 _BREADTH = 256
@@ -36,10 +37,14 @@ def holds_any(roots: Iterable[object], modules: Iterable[nn.Module]) -> bool:
 
 
 def reachable(roots: Iterable[object]) -> Iterator[tuple[str, nn.Module]]:
-    """Every module with weights that the roots hold, with its path. One may be inside another."""
+    """Every module with weights that the roots hold, with its path. One may be inside another.
+
+    Where there is none, their ONNX Runtime sessions stand for modules.
+    """
     queue: deque[tuple[tuple[str, ...], object]] = deque(((), root) for root in roots)
     seen: set[int] = set()
     paths: set[str] = set()
+    sessions = {}
     while queue:
         path, value = queue.popleft()
         if id(value) in seen:
@@ -52,9 +57,14 @@ def reachable(roots: Iterable[object]) -> Iterator[tuple[str, nn.Module]]:
             elif (weights(value) or _is_frozen(value)) and name not in paths:
                 paths.add(name)
                 yield name, value
+        elif is_session(value):
+            sessions[name] = value
         elif len(path) < _DEPTH:
             members = itertools.islice(_members(value, is_root=not path), _BREADTH)
             queue.extend(((*path, str(key)), member) for key, member in members)
+    for name, session in () if paths else sessions.items():
+        if module := module_of(session):
+            yield name, module
 
 
 def end_training(roots: list[object]) -> list[nn.Module]:

@@ -24,9 +24,11 @@ from servetune.errors import NAME_A_PART, Untunable, one_line, place_of
 from servetune.model import structure
 from servetune.model.memory import TooLittleMemory, is_out_of_memory
 from servetune.model.route import distinct_outputs
+from servetune.model.sessions import SessionModule
 from servetune.traffic.conditions import EXACT, holds
 from servetune.traffic.layout import Layout
 from servetune.tuning.original.module import RANDOM, Original
+from servetune.tuning.original.session_graph import write_graph
 from servetune.tuning.original.tracing.assumptions import ON_VALUES, Assumptions, traced_call
 from servetune.tuning.original.tracing.refusal import Untraceable
 from servetune.versions import zip_equal
@@ -104,6 +106,9 @@ def export(original: Original, layout: Layout, example: Sequence[Tensor], path: 
         name: {index: dim for index, dim in enumerate(dims) if isinstance(dim, str)}
         for name, dims in layout.inputs.items()
     }
+    if isinstance(original.module, SessionModule):
+        write_graph(original.module, list(varying), outputs, OPSET, path)
+        return Exported({a: (1, UNBOUNDED) for axes in varying.values() for a in axes.values()}, ())
     options = {"input_names": list(varying), "output_names": outputs, "opset_version": OPSET}
     exporter = _export_program
     if path.suffix == ".onnx" and (scripted or versions.traces()):
