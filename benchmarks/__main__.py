@@ -17,12 +17,14 @@ from benchmarks.workloads import TRAFFIC, add_arguments
 _CPU = [
     ["modules", *(f"distilbert/{traffic}" for traffic in TRAFFIC)],
     ["modules", "minilm/single", "bert/single", "resnet/single", "vit/single"],
+    ["modules", "minilm/batches", "bert/passages"],
     ["requests", "distilbert/single", "--build-load"],
     ["requests", "distilbert/padded", "--requests", "300"],
     ["overhead", "minilm/single"],
 ]
 _GPU = [
     ["modules", "bert/single", "bert/batches", "bert/clusters", "resnet/batches"],
+    ["modules", "bert/passages", "vit/batches"],
     ["requests", "bert/single", "bert-classifier/single", "--requests", "600"],
     ["overhead", "bert/single"],
 ]

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._inductor.config
 
 from benchmarks import peers
 from benchmarks.peers import Inputs, Peer
@@ -54,9 +55,11 @@ class Bench(Worker):
             plain.pooler = None  # as in the handler
         found = self.contenders
         found["eager"] = peers.eager(plain)
-        found["torch.compile"] = peers.compiled(plain, self.on_gpu)
-        for call in self.timed * (3 if self.on_gpu else 1):
-            found["torch.compile"](call)
+        for name, freezing in (("torch.compile", False), ("torch.compile, frozen", True)):
+            found[name] = peers.compiled(plain, self.on_gpu, freezing)
+            with torch._inductor.config.patch(freezing=freezing):  # Dynamo reads it too
+                for call in self.timed * (3 if self.on_gpu else 1):
+                    found[name](call)
 
         def export():
             return [
@@ -80,6 +83,7 @@ class Bench(Worker):
                 graph, self.calls, convolutional, self.folder
             )
             found["OpenVINO"] = peers.open_vino(graph)
+            found["OpenVINO INT8"] = peers.open_vino(graph, self.calls, convolutional)
         self.adopt()
         for call in self.timed * (10 if self.on_gpu else 1):  # frequent shapes earn their graphs
             found[OURS](call)

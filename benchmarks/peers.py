@@ -28,10 +28,12 @@ def eager(module: torch.nn.Module) -> Peer:
     return lambda inputs: module(**inputs).to_tuple()
 
 
-def compiled(module: torch.nn.Module, on_gpu: bool) -> Peer:
+def compiled(module: torch.nn.Module, on_gpu: bool, freezing: bool = False) -> Peer:
+    """With `freezing`, the weights are constants of the compiled code."""
+    own, options = copy.deepcopy(module), {"freezing": freezing, "triton.cudagraphs": on_gpu}
     if not on_gpu:
-        return eager(torch.compile(module))
-    half = torch.compile(copy.deepcopy(module).half(), mode="reduce-overhead")
+        return eager(torch.compile(own, options=options))
+    half = torch.compile(own.half(), options=options)
 
     def run(inputs: Inputs) -> list[torch.Tensor]:
         cast = {k: v.half() if v.is_floating_point() else v for k, v in inputs.items()}
@@ -68,12 +70,19 @@ def hand_quantized(source: Path, calls: Sequence[Inputs], convolutional: bool, w
     return onnx_runtime(target)
 
 
-def open_vino(source: Path) -> Peer:
+def open_vino(source: Path, calls: Sequence[Inputs] = (), convolutional: bool = False) -> Peer:
+    """With `calls`, in INT8 as NNCF's guide says."""
     import openvino
 
+    model = openvino.Core().read_model(source)
+    if calls:
+        import nncf
+
+        kind = None if convolutional else nncf.ModelType.TRANSFORMER
+        model = nncf.quantize(model, nncf.Dataset(calls[:128], _feed), model_type=kind)
     options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "PERFORMANCE_HINT": "LATENCY"}
     options["ENABLE_CPU_PINNING"] = False
-    request = openvino.Core().compile_model(str(source), "CPU", options).create_infer_request()
+    request = openvino.Core().compile_model(model, "CPU", options).create_infer_request()
     return lambda inputs: [torch.from_numpy(a) for a in request.infer(_feed(inputs)).to_tuple()]
 
 
