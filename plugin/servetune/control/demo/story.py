@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 import shlex
 import tempfile
@@ -21,6 +22,7 @@ from servetune.hosts.torchserve.java import build_jar
 from servetune.hosts.torchserve.model_config import apply_overrides
 from servetune.hosts.torchserve.processes import exit_on_signals
 from servetune.hosts.torchserve.server import TorchServe
+from servetune.machine import usable_cores
 from servetune.settings import parse_settings
 
 # Texts in the closing comparison. Accuracy needs more of them than latency does.
@@ -50,12 +52,14 @@ def run_demo(
         store, home = folder / "model_store", folder / "store"
         classes = make_archives(model, store, overrides)
         properties = _endpoint_properties(console, folder / "plugins")
-        console.print("Starting TorchServe with both archives, unwrapped and wrapped")
+        # The demo never lets its worker rest, and a builder gets only a tenth of a busy core.
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // 2))
+        console.print(f"Starting TorchServe with both archives, and OMP_NUM_THREADS={threads}")
         with TorchServe(
             store,
             {name: f"{name}.mar" for name in (BEFORE, AFTER)},
             workdir=folder,
-            env={"SERVETUNE_HOME": str(home)},
+            env={"SERVETUNE_HOME": str(home), "OMP_NUM_THREADS": threads},
             properties=properties,
         ) as server:
             console.print(f"Sending {len(given.texts):,} texts to port {server.ports['inference']}")
