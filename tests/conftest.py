@@ -60,10 +60,11 @@ def private_home(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def rig(tmp_path):
+def rig(tmp_path, monkeypatch):
     """Makes workers with no server around them: `rig("Classifier", min_samples=100)`."""
-    from support.rig import Rig
+    from support.rig import Rig, quick_trial
 
+    monkeypatch.setattr("servetune.tuning.served.maker.run_trial", quick_trial)
     made = []
 
     def make(model, **options):

@@ -20,6 +20,7 @@ from servetune.store.blobs import FolderBlobs, usage
 from servetune.store.store import Store
 from servetune.tuning.job.journal import Journal
 from servetune.tuning.judging.race import Race
+from servetune.tuning.trial import run_trial
 from support.rig import candidates, only
 
 
@@ -236,6 +237,7 @@ def test_a_crashing_candidate_does_not_end_the_others(rig, monkeypatch):
         crash = [sys.executable, "-c", "import os; os.kill(os.getpid(), 11)"]
         return run(crash if len(commands) == 1 else command, **options)
 
+    monkeypatch.setattr("servetune.tuning.served.maker.run_trial", run_trial)
     monkeypatch.setattr("servetune.tuning.trial.subprocess.run", first_one_dies)
     only(monkeypatch, "int8-smoothed", "fp32")
     found = candidates(rig("Classifier", precisions="auto").tune())

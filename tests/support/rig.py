@@ -17,6 +17,7 @@ from servetune.serving.tuner import Tuner
 from servetune.tuning.builder import run_tasks
 from servetune.tuning.job.journal import Journal
 from servetune.tuning.pipeline import Pipeline
+from servetune.tuning.trial import carry_out, run_trial
 from servetune.versions import zip_equal
 from support import zoo
 
@@ -179,6 +180,11 @@ class Rig:
         self.tuner.launcher.stop()
         if self.tuner.target:
             self.tuner.adopter.drop(self.tuner.states)
+
+
+def quick_trial(trial):
+    """ONNX Runtime builds a tiny model in less time than a process takes to start."""
+    (carry_out if trial.backend == "onnxruntime" else run_trial)(trial)
 
 
 def only(monkeypatch, *labels):

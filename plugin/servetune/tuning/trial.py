@@ -72,13 +72,18 @@ def _run_on_gpu(trial: Trial, route: Route) -> None:
     loaded.close()
 
 
+def carry_out(trial: Trial) -> None:
+    """In this process."""
+    backends.get(trial.backend).build(trial.order)
+    if trial.route:
+        (_run_on_cpu if trial.order.device == "cpu" else _run_on_gpu)(trial, trial.route)
+
+
 def main() -> None:
     trial = Trial.model_validate_json(sys.stdin.buffer.read())
     settle(trial.parent)
     try:
-        backends.get(trial.backend).build(trial.order)
-        if trial.route:
-            (_run_on_cpu if trial.order.device == "cpu" else _run_on_gpu)(trial, trial.route)
+        carry_out(trial)
     except Exception as error:
         with discreet() if trial.order.batches else contextlib.nullcontext():
             logging.getLogger("servetune").exception("The candidate failed.")
