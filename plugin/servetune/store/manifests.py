@@ -15,6 +15,7 @@ from servetune.traffic.padding import Padding
 from servetune.traffic.signature import Signature
 
 ORIGINAL = "original"
+ENOUGH_COVERAGE = 0.95
 _HISTORY = 8
 _BANS = 64
 OTHER_RELEASES = 2
@@ -103,6 +104,10 @@ class Route(Data):
     rows: int = 0
     original_ms: float = 0.0
     engine_ms: float = 0.0
+    coverage: float | None = None
+    """Of the calls that it was built from, the share that its profiles and limits take."""
+    uncovered: str = ""
+    """Why that is not enough, and the remedy."""
 
     @property
     def speedup(self) -> float:
