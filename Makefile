@@ -31,7 +31,7 @@ test-all: test
 
 test-oldest: setup
 	@scripts/setup-oldest
-	.venv/oldest/bin/python -m pytest -n 2 --dist loadfile tests/oldest tests/inprocess/test_tune.py $(ARGS)
+	.venv/oldest/bin/python -m pytest -n 2 --dist loadfile tests/oldest tests/loop/test_exporters.py tests/inprocess/test_tune.py $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

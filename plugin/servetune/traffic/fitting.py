@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 
 from servetune.errors import ServeTuneError
-from servetune.traffic.layout import BATCH, Box, Layout, Shapes, Sizes, find_layout
+from servetune.traffic.layout import BATCH, ROWS, Box, Layout, Shapes, Sizes, find_layout
 from servetune.traffic.profile import Profile
 from servetune.versions import zip_equal
 
@@ -59,7 +59,7 @@ def wide_box(layout: Layout, points: Points, covering: float = 0.999) -> Box:
     """From 1 to twice the size that covers this share of the calls, on every axis."""
     least = _quantile(points, 0.0)
     high = [
-        max(2 * size, _WIDE_BATCH if axis == BATCH else 1)
+        max(2 * size, _WIDE_BATCH if axis in (BATCH, ROWS) else 1)
         for axis, size in zip_equal(layout.axes, _quantile(points, covering))
     ]
     return Box(tuple(min(1, size) for size in least), _quantile(points, 0.5), tuple(high))

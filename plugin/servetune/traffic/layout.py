@@ -18,6 +18,8 @@ Dims = tuple[Union[int, str], ...]
 """A shape in which a varying axis stands by its name."""
 
 BATCH = "batch"
+ROWS = "rows"
+"""The batch of a module that does not have it first in every input."""
 
 
 class Box(NamedTuple):
@@ -64,6 +66,17 @@ class Layout(Data):
 
     def profile(self, box: Box) -> Profile:
         return Profile(dict(zip_equal(self.inputs, zip_equal(*map(self.shapes, box)))))
+
+    def with_rows(self) -> Layout:
+        """If each input has one size of 1 among its first two, with those as a varying axis."""
+        if any(dims and dims[:2].count(1) != 1 for dims in self.inputs.values()):
+            return self
+        return Layout(
+            inputs={
+                name: (*(ROWS if dim == 1 else dim for dim in dims[:2]), *dims[2:])
+                for name, dims in self.inputs.items()
+            }
+        )
 
     def fixed(self, sizes: Mapping[str, int]) -> Layout:
         """This layout with some axes no longer varying."""

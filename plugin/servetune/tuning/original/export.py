@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import sys
 import tempfile
@@ -28,8 +29,13 @@ from servetune.model.sessions import SessionModule
 from servetune.traffic.conditions import EXACT, holds
 from servetune.traffic.layout import Layout
 from servetune.tuning.original.module import RANDOM, Original
+from servetune.tuning.original.script_dicts import without_dicts
 from servetune.tuning.original.session_graph import write_graph
+from servetune.tuning.original.stand_ins.encoder import dropping_padding
+from servetune.tuning.original.stand_ins.packed import with_packing
+from servetune.tuning.original.stand_ins.pooling import adaptive_pooling
 from servetune.tuning.original.tracing.assumptions import ON_VALUES, Assumptions, traced_call
+from servetune.tuning.original.tracing.readings import unannounced
 from servetune.tuning.original.tracing.refusal import Untraceable
 from servetune.versions import zip_equal
 
@@ -85,7 +91,10 @@ class _Traced(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         self.assumed: Assumptions
-        outputs, self.assumed = traced_call(self.flat.forward, inputs, self._varying)
+        # Libraries need to be told on an old torch, where nothing else can export them.
+        with contextlib.nullcontext() if versions.traces() else unannounced():
+            function = with_packing(self.flat.forward)
+            outputs, self.assumed = traced_call(function, inputs, self._varying)
         if len(outputs) != self._outputs:  # in a trace, a size is a tensor
             raise Untunable(*_RETURNS_A_NUMBER)
         if self.assumed.fixed:
@@ -93,15 +102,21 @@ class _Traced(nn.Module):
         return outputs
 
 
-def export(original: Original, layout: Layout, example: Sequence[Tensor], path: Path) -> Exported:
+def is_scripted(module: nn.Module) -> bool:
+    return any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules())
+
+
+def export(
+    original: Original, layout: Layout, example: Sequence[Tensor], path: Path, trace: bool = False
+) -> Exported:
     """Write a `.pt2` or an `.onnx` file. No varying axis of `example` may have size 1.
 
-    Raises Specialized, or Untunable.
+    `trace` asks for the legacy exporter on any torch. Raises Specialized, or Untunable.
     """
     assert original.result is not None
     inputs = tuple(tensor.to(original.device, copy=True) for tensor in example)
     outputs = distinct_outputs(structure.output_names(original.result), list(layout.inputs))
-    scripted = any(isinstance(m, torch.jit.ScriptModule) for m in original.module.modules())
+    scripted = is_scripted(original.module)
     varying = {
         name: {index: dim for index, dim in enumerate(dims) if isinstance(dim, str)}
         for name, dims in layout.inputs.items()
@@ -111,14 +126,15 @@ def export(original: Original, layout: Layout, example: Sequence[Tensor], path: 
         return Exported({a: (1, UNBOUNDED) for axes in varying.values() for a in axes.values()}, ())
     options = {"input_names": list(varying), "output_names": outputs, "opset_version": OPSET}
     exporter = _export_program
-    if path.suffix == ".onnx" and (scripted or versions.traces()):
+    if path.suffix == ".onnx" and (scripted or trace or versions.traces()):
         exporter = _export_script if scripted else _export_trace
     try:
         # The fused attention kernels would add conditions of their own, on alignment.
         attention = sdpa_kernel(SDPBackend.MATH)
         with torch.no_grad(), attention, exact_patterns(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return exporter(_Flat(original), inputs, varying, options, path)
+            with dropping_padding(original):
+                return exporter(_Flat(original), inputs, varying, options, path)
     except (Specialized, Untunable, OSError):
         raise
     except GuardOnDataDependentSymNode as error:
@@ -145,8 +161,9 @@ def _export_script(
         )
     if flat.draws:
         raise Untunable(*RANDOM)
-    traced = torch.jit.trace(flat, inputs, check_trace=False)
-    torch.onnx.export(traced, inputs, str(path), dynamo=False, dynamic_axes=varying, **options)
+    traced = without_dicts(torch.jit.trace(flat, inputs, check_trace=False))
+    with adaptive_pooling(OPSET):
+        torch.onnx.export(traced, inputs, str(path), dynamo=False, dynamic_axes=varying, **options)
     return Exported({a: (1, UNBOUNDED) for axes in varying.values() for a in axes.values()}, ())
 
 
@@ -159,7 +176,8 @@ def _export_trace(
     options = options | {"dynamic_axes": varying, "training": torch.onnx.TrainingMode.PRESERVE}
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch, versions.mended_exporter():
         raw = Path(scratch, path.name)
-        torch.onnx.export(traced, inputs, str(raw), dynamo=False, **options)
+        with adaptive_pooling(OPSET):
+            torch.onnx.export(traced, inputs, str(raw), dynamo=False, **options)
         if not tidy(raw, path):
             raise Untunable(*RANDOM)
     conditions = tuple(dict.fromkeys(traced.assumed.conditions))
@@ -184,9 +202,7 @@ def _export_program(
     flat: _Flat, inputs: tuple[Tensor, ...], varying: _Varying, options: dict[str, Any], path: Path
 ) -> Exported:
     dynamic = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in varying.values())
-    # To size a pooling layer's output, torch 2.11 asks for a remainder that changes nothing, and
-    # so would tie the export to even, or to odd, sizes.
-    with patch("torch._meta_registrations.div_rtn", operator.floordiv, create=True):
+    with _any_parity():
         program = torch.export.export(flat, inputs, dynamic_shapes=(dynamic,), strict=False)
     if flat.draws and _uses_random_numbers(program):
         raise Untunable(*RANDOM)
@@ -194,11 +210,27 @@ def _export_program(
     if path.suffix == ".pt2":
         torch.export.save(program, path)
         return exported
-    converted = torch.onnx.export(program, inputs, verbose=False, **options)
+    with _any_parity():
+        converted = torch.onnx.export(program, inputs, verbose=False, **options)
     assert converted is not None
+    # Taking an operator apart can assume more: adaptive pooling freezes the size of its windows.
+    if inputs[0].device.type == "cpu" or any(map(_pools_into_bins, program.graph.nodes)):
+        exported = _assumptions(program, list(varying.values()))
     NameFixPass()(converted.model)  # an output may be named like a node's result: `embedding`
     converted.save(path, external_data=True)
     return exported
+
+
+def _any_parity() -> contextlib.AbstractContextManager[object]:
+    """To size a pooling layer's output, torch 2.11 asks for a remainder that changes nothing.
+
+    That would tie the export to even, or to odd, sizes.
+    """
+    return patch("torch._meta_registrations.div_rtn", operator.floordiv, create=True)
+
+
+def _pools_into_bins(node: Any) -> bool:
+    return "aten.adaptive_" in str(node.target) and set(node.args[1]) != {1}
 
 
 def _uses_random_numbers(program: Any) -> bool:

@@ -11,19 +11,21 @@ from torch import Tensor, nn
 
 from servetune.errors import NAME_A_PART, Untunable
 from servetune.model import structure
+from servetune.model.compiled import served_forward
 from servetune.model.discovery import unwrapped
 from servetune.model.watch import Watch
 from servetune.traffic.signature import Signature
 from servetune.versions import zip_equal
 
 RANDOM = "The module draws random numbers.", "If that is dropout, call eval()."
+USE_FLOAT32 = "Convert the module and its inputs with .float()."
 
 
 class Original:
     def __init__(self, module: nn.Module, signature: Signature, device: torch.device) -> None:
         self.signature, self.device = signature, device
         self.module = unwrapped(module)
-        self._served = module
+        self._served = served_forward(module)
         self._watch = Watch(module)
         self.arguments = structure.revive(signature.arguments, device)
         self.result: structure.Node | None = None
@@ -43,7 +45,7 @@ class Original:
 
     def as_served(self, inputs: Sequence[Tensor]) -> None:
         """Do what a worker does without an engine, `torch.compile` included."""
-        self._call(self._served.forward, structure.build(self.arguments, iter(inputs)))
+        self._call(self._served, structure.build(self.arguments, iter(inputs)))
 
     def through(self, forward: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
         """Call something else as the module would be called."""
@@ -92,6 +94,11 @@ class Original:
     def _random_state(self) -> Tensor:
         on_gpu = [torch.cuda.get_rng_state(self.device)] if self.device.type == "cuda" else []
         return torch.cat([torch.get_rng_state(), *on_gpu])
+
+    def unusual_dtype(self) -> str | None:
+        """That of its weights, if it is a float that engines on the CPU have few kernels for."""
+        dtypes = {weight.dtype for weight in self.module.parameters() if weight.is_floating_point()}
+        return min(map(structure.dtype_name, dtypes - {torch.float32}), default=None)
 
     def class_counts(self) -> set[int]:
         """The widths of the layers that are named like classifiers."""

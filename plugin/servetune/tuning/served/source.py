@@ -22,8 +22,9 @@ from servetune.tuning.calibration import holdout
 from servetune.tuning.calibration.scales import collect_ranges
 from servetune.tuning.job.journal import Journal
 from servetune.tuning.original.recording import Recording
+from servetune.tuning.shapes.exporters import best_graph
 from servetune.tuning.shapes.padding_proofs import Unpadding, find_cut
-from servetune.tuning.shapes.proved import GRAPH_FILE, PROGRAM_FILE, ProvedShapes
+from servetune.tuning.shapes.proved import PROGRAM_FILE, ProvedShapes
 from servetune.tuning.source import ModelSource, Ranges
 from servetune.versions import TRY_NEWER_TORCH, traces, zip_equal
 
@@ -75,8 +76,7 @@ class ModuleSource(ModelSource):
         if form == "program":  # It holds a pickle, so it never enters the store.
             return ProvedShapes(samples, self.work / form / PROGRAM_FILE, self.threads)
         earlier = journal.earlier[samples.signature.id].export
-        file = self.work / form / GRAPH_FILE
-        proved = ProvedShapes(samples, file, self.threads, journal.store, earlier)
+        proved = best_graph(samples, self.work, self.threads, journal.store, earlier)
         self.export = proved.export
         fixed = [axis for axis in proved.export.asked.axes if axis not in proved.layout.axes]
         if fixed and traces():

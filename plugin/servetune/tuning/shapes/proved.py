@@ -23,9 +23,11 @@ from servetune.store.records import Export
 from servetune.store.target import TargetStore, describe_artifact
 from servetune.traffic.envelope import Envelope
 from servetune.traffic.fitting import clip, wide_box
-from servetune.traffic.layout import BATCH, Box, Dims, Layout, Shapes, Sizes, find_layout
+from servetune.traffic.layout import BATCH, ROWS, Box, Dims, Layout, Shapes, Sizes, find_layout
 from servetune.tuning.original.export import NAME_A_SMALLER_PART, Exported, Specialized, export
+from servetune.tuning.original.module import USE_FLOAT32
 from servetune.tuning.original.recording import Recording
+from servetune.tuning.shapes.positions import Positions, find_positions
 from servetune.tuning.shapes.resize import resized
 from servetune.versions import zip_equal
 
@@ -49,16 +51,22 @@ class ProvedShapes:
         threads: int,
         store: TargetStore | None = None,
         earlier: Export | None = None,
+        trace: bool = False,
     ) -> None:
         """The name of `file` says which form to make. A graph is kept in the `store`."""
         self.file, self._is_graph = file, file.name == GRAPH_FILE
-        self._samples, self._threads = samples, threads
+        self._samples, self._threads, self._trace = samples, threads, trace
+        self._positions: dict[tuple[Dims, ...], list[Positions]] = {}
+        self._only_recorded = False
+        """Whether some sizes could be tried only with a recorded call."""
         self._runner: Runner | None = None
         self._guards: tuple[tuple[float, float], ...] = ()
         self._mix, mask = samples.mix(), samples.outputs.mask
         also = [] if mask is None else [(mask, 1)]
         names, batched = samples.signature.names, samples.outputs.batched
         asked = find_layout(names, self._mix, batch=batched, also=also)
+        if not batched and BATCH in asked.axes and samples.original.device.type == "cpu":
+            asked = asked.with_rows()  # what varies in front may be time, as in torch's own layers
         same = earlier and earlier.exact and earlier.asked == asked
         if store and earlier and same and self._reuse(earlier, store):
             artifact = earlier.artifact
@@ -76,6 +84,12 @@ class ProvedShapes:
             exact=True,
         )
         self._runner = None
+
+    @property
+    def share(self) -> float:
+        """Of the calls, those whose shapes it takes."""
+        taken = filter(self.export.envelope.admits, self._mix)
+        return sum(self._mix[shapes] for shapes in taken) / sum(self._mix.values())
 
     def _reuse(self, earlier: Export, store: TargetStore) -> bool:
         self.layout = earlier.envelope.layout
@@ -110,11 +124,11 @@ class ProvedShapes:
             points = layout.points(self._mix)
             usual = self._usual(points)
             ones = {axis for axis, size in zip_equal(layout.axes, usual) if size == 1}
-            example = self.example(tuple(max(2, size) for size in usual))
+            example, answer = self._trial(tuple(max(2, size) for size in usual), needed=True)
             try:
-                if self.answer(example, needed=True) is None:
+                if answer is None:
                     raise Specialized(ones)
-                self._exported = export(self._samples.original, layout, example, file)
+                self._exported = export(self._samples.original, layout, example, file, self._trace)
                 if self._is_graph:
                     exported.prepare(file, _value_infos(layout, example))
                 if self._start():
@@ -125,8 +139,13 @@ class ProvedShapes:
                     what = "The exported graph does not give the original's answers."
                     raise Untunable(what, NAME_A_SMALLER_PART, "export") from None
                 sizes = dict(zip_equal(layout.axes, usual))
-                layout = layout.fixed({axis: sizes[axis] for axis in specialized.axes})
-                log.info("Axes %s cannot vary.", ", ".join(specialized.axes))
+                fixed = {ROWS} & specialized.axes or specialized.axes  # that one is only a guess
+                layout = layout.fixed({axis: sizes[axis] for axis in fixed})
+                log.info("Axes %s cannot vary.", ", ".join(fixed))
+            except Untunable:
+                if ROWS not in layout.axes:
+                    raise
+                layout = layout.fixed({ROWS: 1})
 
     def _usual(self, points: dict[Sizes, float]) -> Sizes:
         """The recorded sizes that are nearest to the median."""
@@ -144,15 +163,32 @@ class ProvedShapes:
         except Exception as error:
             _raise_if_short(error, True)
             if self._samples.original.device.type == "cpu":
-                what = f"ONNX Runtime cannot run the export ({one_line(error)})."
-                raise Untunable(what, NAME_A_SMALLER_PART, "export") from error
+                what, remedy = "ONNX Runtime cannot run the export", NAME_A_SMALLER_PART
+                if dtype := self._samples.original.unusual_dtype():
+                    what, remedy = f"{what}, which computes in {dtype}", USE_FLOAT32
+                raise Untunable(f"{what} ({one_line(error)}).", remedy, "export") from error
             self._runner = None  # half-precision kernels that only a GPU has; the gate decides
         return self._works(self._typical, needed=True)
 
     def example(self, sizes: Sizes, turn: int = 0) -> list[Tensor]:
         calls = self._samples.calls
         sources = [call.inputs for call in calls[turn * 8 :][:8] or calls]
-        return resized(sources, self.layout, sizes, self._samples.outputs.mask, self._guards)
+        inputs = resized(sources, self.layout, sizes, self._samples.outputs.mask, self._guards)
+        if (key := tuple(self.layout.inputs.values())) not in self._positions:
+            self._positions[key] = find_positions([call.inputs for call in calls], self.layout)
+        for positions in self._positions[key]:
+            inputs[positions.input] = positions.fitted(inputs[positions.input], sizes)
+        return inputs
+
+    def _trial(
+        self, sizes: Sizes, needed: bool = False
+    ) -> tuple[Sequence[Tensor], list[Tensor] | None]:
+        """A call and its answer. If the original rejects a made one, a recorded one stands in."""
+        inputs, shapes = self.example(sizes), self.layout.shapes(sizes)
+        if (answer := self.answer(inputs, needed)) is None:
+            for call in [call for call in self._samples.calls if call.shapes == shapes][:1]:
+                return call.inputs, self.answer(call.inputs, needed)
+        return inputs, answer
 
     def answer(self, inputs: Sequence[Tensor], needed: bool = False) -> list[Tensor] | None:
         """The outputs of the original, or None if it rejects the call or has no room for it.
@@ -166,8 +202,7 @@ class ProvedShapes:
             return None
 
     def _works(self, sizes: Sizes, needed: bool = False) -> bool:
-        inputs, outputs = self.example(sizes), self._samples.outputs
-        expected = self.answer(inputs, needed)
+        (inputs, expected), outputs = self._trial(sizes, needed), self._samples.outputs
         if expected is None or self._runner is None:
             return expected is not None
         try:
@@ -182,11 +217,12 @@ class ProvedShapes:
 
     def _widen(self) -> Box:
         wanted = wide_box(self.layout, self._points)
-        low, high = [], []
+        low, high = list[int](), list[int]()
         for index, axis in enumerate(self.layout.axes):
             least, most = self._exported.bounds[axis]
-            low.append(self._furthest(index, max(least, wanted.min[index])))
-            high.append(self._furthest(index, min(most, wanted.max[index])))
+            ends = max(least, wanted.min[index]), min(most, wanted.max[index])
+            for found, end in zip_equal((low, high), ends):
+                found.append(self._recorded_beyond(index, self._furthest(index, end), end))
         return Box(tuple(low), self._typical, tuple(high))
 
     def _furthest(self, index: int, wanted: int) -> int:
@@ -211,6 +247,22 @@ class ProvedShapes:
             size = (good + bad) // 2 if bad > good else (good + bad + 1) // 2
         return good
 
+    def _recorded_beyond(self, index: int, reached: int, wanted: int) -> int:
+        """Where no valid call can be made, the furthest recorded one says how far an axis goes."""
+        calls = (call for call in self._samples.calls if self._allowed(call.shapes))
+        low, high = sorted((reached, wanted))
+        seen = self.layout.points({call.shapes: 1 for call in calls})
+        beyond = [
+            sizes for sizes in seen if low <= sizes[index] <= high and sizes[index] != reached
+        ]
+        if not beyond:
+            return reached
+        sizes = min(beyond, key=lambda sizes: abs(sizes[index] - wanted))
+        if self.answer(self.example(sizes)) is not None or not self._works(sizes):
+            return reached
+        self._only_recorded = True
+        return sizes[index]
+
     def _limits(self) -> tuple[tuple[float, float], ...]:
         """Indices may be anywhere in their table, and floats a little outside what was seen."""
         samples, tables = self._samples, exported.table_sizes(self.file) if self._is_graph else {}
@@ -231,8 +283,10 @@ class ProvedShapes:
         axes = self.layout.axes
         trials = []
         for sizes in (self._typical, *(self._changed(index) for index in range(len(axes)))):
-            if outputs := self.answer(self.example(sizes), needed=True):
+            if outputs := self._trial(sizes, needed=True)[1]:
                 trials.append((sizes, [tensor.shape for tensor in outputs]))
+        if len(trials) <= len(axes) and self._only_recorded:  # too few to tell by
+            return tuple(("?",) * len(shape) for shape in trials[0][1])
         histories = {tuple(sizes[i] for sizes, _ in trials): axis for i, axis in enumerate(axes)}
 
         def dim(output: int, index: int) -> int | str:

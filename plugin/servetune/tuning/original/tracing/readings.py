@@ -23,6 +23,7 @@ from servetune.errors import place_among
 from servetune.tuning.original.tracing.refusal import Untraceable
 
 _C: Any = torch._C
+_STAND_INS = "servetune.tuning.original.stand_ins."
 _OF_CONTENT = (
     *("__bool__", "__int__", "__index__", "__float__", "__complex__"),
     *("item", "tolist", "numpy"),
@@ -75,14 +76,14 @@ class Readings(TorchFunctionMode):
             stack.enter_context(patch.object(Tensor, "unflatten", _unflatten))
             with self:
                 yield
-        for text, place in self._warnings:
+        for text, where in self._warnings:
             if _OF_CONSTANTS not in text:
                 what = f"A trace of the module may not hold for other inputs ({text[:120]})."
-                raise Untraceable(what, place)
+                raise Untraceable(what, where)
 
     def _warned(self, message: object, category: type, *_: object) -> None:
         if issubclass(category, TracerWarning):
-            self._warnings.append((str(message).partition(". ")[0], _place()))
+            self._warnings.append((str(message).partition(". ")[0], place()))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Any other function that makes something else of tensors has read them."""
@@ -119,7 +120,7 @@ class Readings(TorchFunctionMode):
 
         def assign(tensor: Tensor, value: Tensor) -> None:
             what = "The module assigns to a tensor's .data, which a trace would lose."
-            raise Untraceable(what, _place())
+            raise Untraceable(what, place())
 
         return property(lambda tensor: tensor.detach(), assign)
 
@@ -134,7 +135,7 @@ class Readings(TorchFunctionMode):
 
     def _note(self, tensor: Any, found: object, unless_used: Any = None) -> None:
         found = found if isinstance(found, int) else None
-        self.found.append(Reading(_C._get_value_trace(tensor), found, _place(), unless_used))
+        self.found.append(Reading(_C._get_value_trace(tensor), found, place(), unless_used))
 
     def _convert(self, name: str, tensor: Tensor, call: Callable[[], Any]) -> Any:
         result, _ = self._quietly(call)
@@ -175,16 +176,25 @@ class Readings(TorchFunctionMode):
             self._indices = outer
 
 
+@contextlib.contextmanager
+def unannounced() -> Iterator[None]:
+    """A module that asks whether it is traced or exported is told no, and takes its usual path."""
+    with patch("torch._C._is_tracing", bool), patch("torch.onnx.is_in_onnx_export", bool):
+        yield
+
+
 def _unflatten(tensor: Tensor, dim: int, sizes: Any) -> Tensor:
     """The exporter freezes the sizes of whatever comes of torch's own, as in its attention."""
     shape, dim = tensor.shape, dim % tensor.ndim
     return tensor.reshape(*shape[:dim], *sizes, *shape[dim + 1 :])
 
 
-def _place() -> str:
+def place() -> str:
+    """The line of the module that is running."""
     frames, frame = [], sys._getframe().f_back
     while frame is not None:
-        if frame.f_globals.get("__name__") not in (__name__, "warnings"):
+        name = frame.f_globals.get("__name__", "")
+        if name not in (__name__, "warnings") and not name.startswith(_STAND_INS):
             frames.append((frame, frame.f_lineno))
         frame = frame.f_back
     return place_among(reversed(frames))

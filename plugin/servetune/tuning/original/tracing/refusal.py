@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from servetune.errors import NAME_A_PART, Untunable
-from servetune.versions import TRY_NEWER_TORCH
+from servetune.versions import TRY_NEWER_TORCH, traces
 
 
 class Untraceable(Untunable):
     def __init__(self, what: str, where: str = "", remedy: str = NAME_A_PART) -> None:
-        super().__init__(what, f"{remedy} {TRY_NEWER_TORCH}", "export", where)
+        remedy = f"{remedy} {TRY_NEWER_TORCH}" if traces() else remedy
+        super().__init__(what, remedy, "export", where)

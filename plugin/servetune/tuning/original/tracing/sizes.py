@@ -32,6 +32,8 @@ _INFIX = {
 }
 # What these assume of sizes chooses a kernel or strides, and never the shape of the result.
 _ONE_FORMULA = ("conv", "linear", "matmul", "attention", "norm", "view", "reshape", "contiguous")
+_PACKING = ("pack_padded_sequence", "pad_packed_sequence")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _NUMBERS = (int, torch.SymInt, torch.SymBool)
 _UNKNOWN = object()
 
@@ -118,7 +120,8 @@ class Sizes:
         numbers = [self._known.get(value) for value in inputs]
         if name in _SAME_NUMBER and isinstance(numbers[0], _NUMBERS):
             return numbers[0]
-        if name == "div" and numbers[2:] == ["floor"]:
+        natural = all(isinstance(number, int) and number >= 0 for number in numbers[:2])
+        if name == "div" and (numbers[2:] == ["floor"] or (natural and numbers[2:] == ["trunc"])):
             name, numbers = "floor_divide", numbers[:2]
         if name in ("add", "sub", "rsub") and isinstance(numbers[-1], int) and numbers[2:] == [1]:
             numbers = numbers[:2]
@@ -133,6 +136,10 @@ class Sizes:
             return given[0].numel() if name == "numel" else given[0].shape[given[1]]
         if name == "convolution":  # the tracer's `_convolution` crashes on a symbolic size
             return torch.ops.aten.convolution(*given[:9])
+        if name in _PACKING:  # as in ONNX, where a packed sequence is a padded one
+            return given[:2]
+        if name in _RECURRENT:  # its own formula is a loop, which would fix the length
+            return _recurred(given)
         schema = torch._C.parse_schema(node.schema())
         overloads = getattr(torch.ops.aten, schema.name.removeprefix("aten::"))
         function = getattr(overloads, schema.overload_name or "default")
@@ -147,6 +154,15 @@ class Sizes:
         if kind.sizes() == [] or (kind.sizes() and value not in self._flow.varying):
             return torch.empty(kind.sizes(), dtype=kind.dtype())
         return _UNKNOWN
+
+
+def _recurred(given: list[Any]) -> list[Any]:
+    """The output and the last states. A packed call has its lengths second, and no batch_first."""
+    packed = isinstance(given[3], list)
+    state, both_ways = given[1 + packed], given[7 + packed]
+    states = state if isinstance(state, list) else [state]
+    width = states[0].shape[-1] * (1 + both_ways)
+    return [given[0].new_empty(*given[0].shape[:-1], width), *states]
 
 
 def _formula(number: Any) -> Any:
