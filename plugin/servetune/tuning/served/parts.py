@@ -31,7 +31,8 @@ from servetune.tuning.pipeline import Maker
 from servetune.tuning.served.maker import ServedMaker
 from servetune.tuning.served.publishing import load
 from servetune.tuning.served.source import ModuleSource
-from servetune.tuning.shapes.proved import GRAPH_FILE, ProvedShapes
+from servetune.tuning.shapes.exporters import best_graph
+from servetune.tuning.shapes.proved import ProvedShapes
 from servetune.versions import zip_equal
 
 _LEAST_SHARE = 0.03  # of the root's time, for one part
@@ -48,7 +49,7 @@ class PartSource(ModuleSource):
 
     def _export(self, form: str) -> ProvedShapes:
         self._journal.stage(f"exporting {self._samples.signature}")
-        return ProvedShapes(self._samples, self.work / form / GRAPH_FILE, self.threads)
+        return best_graph(self._samples, self.work, self.threads)
 
 
 class Way(NamedTuple):
