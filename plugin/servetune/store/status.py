@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from servetune.errors import Damaged, Unfamiliar
-from servetune.store.manifests import Current, Engine
+from servetune.store.manifests import Current, Engine, Route
 from servetune.store.records import Heartbeat, Lease, Ledger
 from servetune.store.target import TargetStore
 from servetune.traffic.drift import CLOSE_CALL
@@ -36,7 +37,7 @@ def describe_workers(
     if workers and (engine is None or engine.id not in adopted):
         engine = seen.engine(adopted[-1]) if adopted else None
     state, why = _state(workers, engine, seen, ledger, lease, lead.mode)
-    why = " ".join([why, *dict.fromkeys(_unrunnable(current, workers))])
+    why = " ".join([why, *_uncovered(engine), *dict.fromkeys(_unrunnable(current, workers))])
     calls = sum(worker.calls for worker in workers)
     refusals = [w.refusal for w in workers] + [a.refusal for a in ledger.attempts.values()]
     killed = [ledger.running] if ledger.running and lease is None else []
@@ -65,6 +66,18 @@ def describe_workers(
         ],
         "events": [event.model_dump(mode="json") for event in ledger.events],
     }
+
+
+def _narrowest(route: Route) -> Route:
+    """Itself, or that of its parts' routes which takes the least share of its calls."""
+    return min((part.route for part in route.parts), key=lambda r: r.coverage or 0, default=route)
+
+
+def _uncovered(engine: Engine | None) -> Iterator[str]:
+    for route in map(_narrowest, engine.routes if engine else ()):
+        if route.uncovered:
+            share = f"{math.floor(100 * (route.coverage or 0))}% of the calls of {route.signature}"
+            yield f"It takes {share} that it was built from. {route.uncovered}"
 
 
 def _unrunnable(current: Current, workers: Sequence[Heartbeat]) -> Iterator[str]:
@@ -120,6 +133,7 @@ def _engine(engine: Engine, current: Current) -> dict[str, Any]:
             "speedup": round(route.speedup, 2),
             "original_ms": round(route.original_ms, 3),
             "engine_ms": round(route.engine_ms, 3),
+            "coverage": _narrowest(route).coverage,
             "outputs": {rule.name: rule.kind for rule in route.outputs.rules},
             "also_labels": [rule.name for rule in route.outputs.rules if rule.also_labels],
             "parts": list(dict.fromkeys(part.route.signature.module for part in route.parts)),
@@ -128,7 +142,7 @@ def _engine(engine: Engine, current: Current) -> dict[str, Any]:
         for route in engine.routes
     ]
     shared = ("label", "backend", "precision", "speedup", "original_ms", "engine_ms", "figures")
-    summary = {key: routes[0][key] for key in shared}
+    summary = {key: routes[0][key] for key in (*shared, "coverage")}
     return {"id": engine.id, **summary, "time": engine.published, "routes": routes}
 
 
