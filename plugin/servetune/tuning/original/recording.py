@@ -21,6 +21,7 @@ from servetune.traffic.counts import expected_mix
 from servetune.traffic.layout import Shapes
 from servetune.traffic.reservoir import Entry, least_chance
 from servetune.tuning.calibration.screening import IN_TRAFFIC, Screen
+from servetune.tuning.original.hidden_states import hidden_states
 from servetune.tuning.original.module import RANDOM, Original, reproduces
 from servetune.tuning.original.samples import Call, Samples
 from servetune.tuning.shapes.resize import tiled
@@ -63,6 +64,8 @@ def _arrays(call: Call) -> dict[int, np.ndarray]:
 
 class Recording(Samples):
     original: Original
+    absurd_share = 0.0
+    """Of the recorded calls, those that screening left out."""
 
     def __init__(self, original: Original, traffic: TrafficStore, task: Task, job: Job) -> None:
         self._traffic, self._settings = traffic, job.settings
@@ -116,12 +119,19 @@ class Recording(Samples):
         # A setting may be meant for another module's output; one for none is a typo.
         check_names(kinds if job.outputs else (), [*names, *(job.outputs or ())])
         own = {name: kind for name, kind in kinds.items() if name in names}
-        found = self.describe_outputs(names, own, squash_of(self.original.module))
+        squash = squash_of(self.original.module)
+        found = self.describe_outputs(names, own, squash)
         rules = found.rules
         if self.signature.module in job.inner:
             # A cosine of 0.99 in Whisper's encoder changes the decoder's words.
             loose = {rule.name for rule in rules if rule.kind == "embedding"} - kinds.keys()
             rules = tuple(rule.but(kind="values") if rule.name in loose else rule for rule in rules)
+        elif unclear := {
+            i for i, r in enumerate(rules) if r.kind == "unclear" and r.name not in own
+        }:
+            pooled = unclear & hidden_states(self.original, self.calls[0].inputs)
+            if more := {names[index]: "embedding" for index in pooled}:
+                rules = self.describe_outputs(names, more | own, squash).rules
         return found.but(structure=structure.structure_id(result), rules=rules)
 
     def _hash(self, calls: Iterable[Call]) -> None:
