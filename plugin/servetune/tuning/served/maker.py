@@ -20,6 +20,7 @@ from servetune.traffic.padding import Padding
 from servetune.tuning.job.journal import Journal
 from servetune.tuning.original.recording import Recording
 from servetune.tuning.pipeline import Maker
+from servetune.tuning.served.coverage import with_coverage
 from servetune.tuning.served.publishing import load
 from servetune.tuning.served.source import ModuleSource
 from servetune.tuning.shapes.buckets import MOST_PLANS, Buckets
@@ -121,7 +122,7 @@ class ServedMaker(Maker):
         if timings.exists():
             blobs.upload(f"{store.prefix}/{_TIMINGS}", timings)
         route = self._unpadded(route.but(artifact=describe_artifact(folder)), folder)
-        return within_proof(route, samples), folder
+        return with_coverage(within_proof(route, samples), samples, self.proved.export), folder
 
     def _unpadded(self, route: Route, folder: Path) -> Route:
         if not self._unpadding:
