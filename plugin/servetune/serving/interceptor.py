@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from servetune.backends.runner import IN_REQUEST, Declined
 from servetune.errors import Refusal
 from servetune.model import structure
+from servetune.model.compiled import COMPILED_CALL, served_forward
 from servetune.model.discovery import unwrapped
 from servetune.model.structure import build, flatten, flatten_call
 from servetune.model.twins import autocast_of
@@ -55,7 +56,7 @@ class Interceptor:
     def __init__(
         self, path: str, module: nn.Module, watch: Watch, device: torch.device, board: Switchboard
     ) -> None:
-        self._forward, self.patched = module.forward, vars(module).get("forward")
+        self._forward, self.patched = served_forward(module), vars(module).get("forward")
         functools.update_wrapper(self, self._forward, updated=())
         self.path, self.module, self.watch = path, module, watch
         self._device, self._device_type, self._board = device, device.type, board
@@ -78,6 +79,7 @@ class Interceptor:
     def install(self) -> None:
         keep_out(Interceptor)
         vars(self.module)["forward"] = self
+        self._compiled_call = vars(self.module).pop(COMPILED_CALL, None)
 
     def remove(self) -> None:
         """Whatever has been put around it since stays, and reaches the original through it."""
@@ -85,6 +87,8 @@ class Interceptor:
             vars(self.module)["forward"] = self._forward
             if self.patched is None:
                 del vars(self.module)["forward"]
+            if self._compiled_call:
+                vars(self.module)[COMPILED_CALL] = self._compiled_call
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_forward"), name)
