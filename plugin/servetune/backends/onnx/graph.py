@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 from onnx.external_data_helper import load_external_data_for_model, uses_external_data
 
-from servetune.errors import ServeTuneError, one_line
+from servetune.errors import ServeTuneError, explained, one_line
 from servetune.versions import zip_equal
 
 Feed = dict[str, np.ndarray]
@@ -173,7 +173,9 @@ def opset(model: ModelProto) -> int:
 def raise_opset(model: ModelProto, least: int) -> None:
     """Convert the model to opset `least`, if it has an older one."""
     if opset(model) < least:
-        raised = onnx.version_converter.convert_version(skeleton(model), least)
+        failure = f"The model's opset {opset(model)} cannot be converted to {least}"
+        with explained(failure, "Export it with a newer opset."):
+            raised = onnx.version_converter.convert_version(skeleton(model), least)
         known = {tensor.name for tensor in model.graph.initializer}
         model.graph.initializer.extend(t for t in raised.graph.initializer if t.name not in known)
         del model.graph.node[:], model.opset_import[:]

@@ -58,6 +58,7 @@ def convert(
         )
     model = graph.load_model(source)
     if precision == "int8":
+        graph.raise_opset(model, _PER_CHANNEL_OPSET)
         graph.infer_types(model)
         add_infer_metadata(model)  # Else the quantizer saves and reloads the model to infer types.
         if ranges is None:
@@ -116,11 +117,6 @@ def _dynamic(model: ModelProto, keep_float: Collection[str]) -> ONNXQuantizer:
 
 
 def _static(model: ModelProto, ranges: Ranges, keep_float: Collection[str]) -> QDQQuantizer:
-    if (opset := graph.opset(model)) < _PER_CHANNEL_OPSET:
-        raise ServeTuneError(
-            f"The model has opset {opset} but static int8 needs {_PER_CHANNEL_OPSET} or later. "
-            "Export it with a newer opset."
-        )
     with editing(model) as editor:
         nodes = _weighted(editor, ranges, keep_float)
         ranges = _around_activations(editor.graph, ranges)

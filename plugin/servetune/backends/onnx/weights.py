@@ -89,6 +89,15 @@ def check_node_names(model: ModelProto, names: Collection[str]) -> None:
         )
 
 
+def not_float32(model: ModelProto) -> str | None:
+    """Why no CPU backend can quantize it, if all its matrices are of another type."""
+    kinds = {t.data_type for t in model.graph.initializer if t.data_type in FLOATS and t.dims[1:]}
+    if not kinds or ir.DataType.FLOAT in kinds:
+        return None
+    name = ir.DataType(min(kinds)).numpy().name
+    return f"the weights are {name}, and only float32 is quantized; convert the model with .float()"
+
+
 def nothing_to_quantize(precision: str) -> ServeTuneError:
     """The error for a graph that would come out of quantization unchanged."""
     return ServeTuneError(

@@ -29,7 +29,11 @@ class OnnxRuntime(Backend):
         return f"onnxruntime {onnxruntime.__version__}"
 
     def candidates(self, source: Source, wanted: Collection[str]) -> list[Recipe]:
-        nodes = graph.weighted_nodes(graph.load_model(source.graph, weights=False))
+        from servetune.backends.onnx.weights import not_float32
+
+        nodes = graph.weighted_nodes(model := graph.load_model(source.graph, weights=False))
+        if reason := not_float32(model):
+            return [_FP32, _DYNAMIC._replace(impossible=reason)]
         if 2 * sum(node.op_type == "Conv" for node in nodes) > len(nodes):
             return [_FP32, _BALANCED, _STATIC._replace(unless=("int8",))]
         blocks = _BLOCKS._replace(impossible=no_blocks())

@@ -24,14 +24,17 @@ class OpenVino(Backend):
         return library.release()
 
     def candidates(self, source: Source, wanted: Collection[str]) -> list[Recipe]:
+        from servetune.backends.onnx.weights import not_float32
         from servetune.backends.openvino.convert import needs_64_bits
 
         if needs_64_bits(source.graph):
             reason = "the model computes with 64-bit values, which OpenVINO holds in 32 bits"
             return [recipe._replace(impossible=reason) for recipe in (_BF16, _WEIGHTS)]
-        nodes = graph.weighted_nodes(graph.load_model(source.graph, weights=False))
+        nodes = graph.weighted_nodes(model := graph.load_model(source.graph, weights=False))
         convolutional = 2 * sum(node.op_type == "Conv" for node in nodes) > len(nodes)
         quantized = [_BALANCED] if convolutional else [_WEIGHTS, _CALIBRATED]
+        if why := not_float32(model):
+            quantized = [quantized[0]._replace(impossible=why)]
         if library.has_bf16():
             return [_BF16, *quantized]
         lacking = _BF16._replace(impossible="it needs a CPU with AVX-512 BF16")
