@@ -49,7 +49,12 @@ def onnx_exports(monkeypatch):
     module = SimpleNamespace(BACKEND=backend)
     monkeypatch.setitem(sys.modules, "servetune.backends.exported.backend", module)
     monkeypatch.setattr("servetune.tuning.served.maker.run_trial", lambda t: backend.build(t.order))
-    monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: tries.append(1) or 1 / 0)
+
+    def fail(*_, dynamo=True, **__):
+        tries.append("newer" if dynamo else "tracing")
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(torch.onnx, "export", fail)
     # Unlike monkeypatch, this restores the order too, and the first backend is the default.
     with mock.patch.dict(backends.DEVICES, exported="cpu"):
         yield tries
@@ -64,9 +69,9 @@ def test_nothing_is_exported_to_onnx_unless_a_backend_asks(rig, onnx_exports):
     assert worker.check() == worker.check(batch=5) == engine["id"]
 
 
-def test_a_failed_export_is_tried_once_and_rules_out_only_who_needs_it(rig, onnx_exports):
+def test_each_exporter_fails_once_and_rules_out_only_who_needs_it(rig, onnx_exports):
     status = rig("Classifier", backends="auto").tune()
-    assert status["engine"]["backend"] == "exported" and len(onnx_exports) == 1
+    assert status["engine"]["backend"] == "exported" and onnx_exports == ["newer", "tracing"]
     assert "cannot be exported to ONNX" in candidates(status)["onnxruntime"]["reason"]
 
 
