@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from servetune import backends
 from servetune.traffic.layout import find_layout
 from servetune.tuning.shapes.positions import find_positions
 from servetune.tuning.shapes.resize import tiled
@@ -18,11 +17,7 @@ from support import zoo
 def tuned_on(rig, monkeypatch):
     """A worker whose module has been tuned on calls of the sizes 3 to 12, and its status."""
 
-    def in_process(trial):
-        backends.get(trial.backend).build(trial.order)
-
     def tune(kind):
-        monkeypatch.setattr("servetune.tuning.served.maker.run_trial", in_process)
         monkeypatch.setattr(zoo, kind.__name__, kind, raising=False)
         worker = rig(kind.__name__, min_samples=60, max_profiles=1)
         sizes = itertools.cycle(range(3, 13))

@@ -9,6 +9,7 @@ from torch import nn
 
 from servetune import versions
 from servetune.errors import Untunable
+from servetune.model.sessions import SessionModule
 from servetune.store.manifests import ENOUGH_COVERAGE
 from servetune.store.records import Export
 from servetune.store.target import TargetStore
@@ -29,7 +30,7 @@ def best_graph(
 ) -> ProvedShapes:
     """The usual export, or a trace if that fails or takes too few calls. Raises Untunable."""
     module = samples.original.module
-    can_trace = not (versions.traces() or is_scripted(module))
+    can_trace = not (versions.traces() or is_scripted(module) or isinstance(module, SessionModule))
 
     def traced() -> ProvedShapes:
         log.info("Exporting by tracing instead.")
