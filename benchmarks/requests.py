@@ -18,9 +18,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.workloads import Workload, add_arguments, record, work_folder
+from benchmarks.workloads import Workload, add_arguments, is_settled, record, work_folder
 from servetune.control import operations
-from servetune.control.demo.run import is_settled
 from servetune.control.status import model_status
 from servetune.hosts.torchserve.archives import make_archive, wrap_archive
 from servetune.hosts.torchserve.server import Reply, TorchServe

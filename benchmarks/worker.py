@@ -17,9 +17,8 @@ from PIL import Image
 
 from benchmarks import peers
 from benchmarks.peers import Inputs
-from benchmarks.workloads import PADDED_LENGTH, Workload
+from benchmarks.workloads import PADDED_LENGTH, Workload, is_settled
 from servetune.control import operations
-from servetune.control.demo.run import is_settled
 from servetune.control.status import model_status
 from servetune.hosts.torchserve.archives import make_archive, wrap_archive
 from servetune.hosts.torchserve.handler import TunedHandler

@@ -165,3 +165,7 @@ def record(options: argparse.Namespace, result: dict[str, Any], device: torch.de
     if options.json:
         with options.json.open("a") as file:
             file.write(json.dumps(result) + "\n")
+
+
+def is_settled(status: dict[str, Any]) -> bool:
+    return status.get("state") in ("tuned", "untuned") and not status.get("builder")

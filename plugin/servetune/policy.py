@@ -23,6 +23,7 @@ NEW_RULES = "the gate has new rules"
 MOST_FAILURES = 3
 """Builds in a row that may fail of themselves before only an operator can order another."""
 
+_FROZEN = "It is frozen: nothing is recorded or built."
 _FIRST_RETRY = 5.0
 _LONGEST_WAIT = 86400.0
 _QUIET = 10.0  # seconds without a new row, after which more are not worth waiting for
@@ -86,6 +87,11 @@ def decide(snapshot: Snapshot, settings: Settings) -> Order | Wait:
     """What to do now, given that no builder is at work."""
     current, ledger = snapshot.current, snapshot.ledger.seen_by(snapshot.hardware, snapshot.current)
     snapshot = snapshot._replace(ledger=ledger)
+    if settings.mode == "frozen":
+        if current.pin == ORIGINAL or current.seen_by(snapshot.hardware).serving():
+            return Wait(f"{'Pinned to the original. ' * (current.pin == ORIGINAL)}{_FROZEN}")
+        bans = [f"Engine {b.engine} is out of service: {b.reason}" for b in current.bans[-1:]]
+        return Wait(" ".join([*bans, _FROZEN, "For an engine, bake one in or set mode: auto."]))
     if current.rebuilds > ledger.rebuilds:
         enough = [t for t in snapshot.traffic if t.rows() >= settings.min_samples]
         chosen = enough or [traffic for traffic in snapshot.traffic if traffic.entries][:1]

@@ -71,8 +71,9 @@ class Settings(_Section):
 
     handler: str | None = None
     modules: Annotated[tuple[str, ...] | None, BeforeValidator(_listed)] = None
-    mode: Annotated[Literal["auto", "observe"], Word] = "auto"
+    mode: Annotated[Literal["auto", "observe", "frozen"], Word] = "auto"
     store: Annotated[str, Field(pattern=_STORE)] | None = None
+    threads: Annotated[Count, Field(le=1024)] | None = None
 
     min_samples: Count = 300
     max_samples: Count = 4096

@@ -11,6 +11,8 @@ from servetune.backends.finding import Finding
 from servetune.backends.tensorrt import doctor as tensorrt
 from servetune.control.cli import app
 from servetune.control.doctor import checks, runtimes
+from servetune.hosts.torchserve import rehearsal
+from servetune.hosts.torchserve.archives import make_archive
 from servetune.store.store import Store
 
 
@@ -170,3 +172,29 @@ def test_a_missing_modelopt_is_pointed_out_with_what_it_would_give(gpu_warnings,
 def test_an_old_torch_is_a_warning_until_it_is_too_old(monkeypatch, release, level):
     monkeypatch.setattr(torch, "__version__", release)
     assert next(runtimes.check()).level == level
+
+
+@pytest.mark.parametrize(
+    ("code", "level", "words"),
+    [
+        ("import torch\nmodel = torch.nn.Linear(2, 2).eval()", "ok", "model, on cpu"),
+        (
+            "import torch\nmodel = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Dropout())",
+            "warning",
+            "eval()",
+        ),
+        ("import no_such_package", "fault", "pip install no_such_package"),
+        ("weights = {}\nweights['first']", "fault", "own.py:2"),
+    ],
+)
+def test_an_archives_handler_is_loaded(tmp_path, code, level, words):
+    (tmp_path / "own.py").write_text(f"{code}\ndef handle(data, context):\n    return data\n")
+    make_archive(tmp_path / "m.mar", "m", tmp_path / "own.py", [])
+    *_, last = checks.check_in_child(rehearsal, str(tmp_path / "m.mar"))
+    assert last.level == level and words in f"{last.found} {last.remedy}"
+
+
+def test_a_stock_handler_that_cannot_be_imported_is_pointed_out(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ts.torch_handler.image_classifier", None)
+    (finding,) = rehearsal.check()
+    assert finding.level == "warning" and "image_classifier cannot be imported" in finding.found

@@ -123,6 +123,20 @@ def test_a_model_with_no_history_gets_a_page_that_says_so():
         assert words in page
 
 
+def test_an_engine_with_fixed_shapes_gets_no_wide_profile_and_the_request_leads(tmp_path):
+    route = {"signature": SIGNATURE.id, "call": "f", "rows": 9, "figures": {}, "fixed_shapes": 2}
+    route |= {"original_ms": 6.0, "engine_ms": 1.0}
+    route |= {"profiles": [profile(16, 16, 16), profile(32, 32, 32), profile(1, 16, 512)]}
+    engine = {"id": "e", "backend": "b", "label": "l", "speedup": 6.0, "coverage": 0.97}
+    request = {"before_ms": 55.0, "after_ms": 50.0, "module_share": 0.02}
+    request |= {"preprocessing_share": 0.08, "postprocessing_share": 0.9}
+    status = untouched_status() | {"engine": engine | {"routes": [route]}, "request": request}
+    script = "['.profile', 'dd'].map(query => all(query).map(e => e.textContent.trim()))"
+    profiles, figures = evaluate(render(status, [Calls(SIGNATURE, COUNTS)]), script, tmp_path)
+    assert profiles == ["#1: fixed at 16", "#2: fixed at 32"]
+    assert figures[1:4] == ["55 → 50 ms", "2%", "97.0%"]
+
+
 def test_axes_that_move_together_share_a_chart_and_fixed_ones_get_none():
     (axis,) = charts.find_axes(SIGNATURE.names, COUNTS, [profile(8, 16, 30)])
     assert axis == (["ids[1]", "mask[1]"], {8: 10, 16: 40, 30: 20}, ((8, 16, 30),))

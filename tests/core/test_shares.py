@@ -4,11 +4,12 @@ import math
 import random
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from servetune.serving.close_calls import CloseCalls
-from servetune.serving.stopwatch import Stopwatch
+from servetune.serving.stopwatch import Lap, Stopwatch, stages
 from servetune.traffic.rarity import Rarity
 from servetune.traffic.reservoir import Entry, least_chance, priority, select
 from servetune.tuning.judging.choice import Entrant, Terms, objection
@@ -51,8 +52,17 @@ def test_the_rest_of_the_handler_is_in_units_of_the_originals_time(monkeypatch):
     monkeypatch.setattr("time.perf_counter", iter([0.0, 5.0]).__next__)
     stopwatch = Stopwatch()
     with stopwatch.timing() as laps:
-        laps += [("model", 0.5, 4.0), ("model", 0.5, 12.0)]
+        laps += [Lap("model", 1, 0.5, 4.0), Lap("model", 2, 0.5, 12.0)]
     assert stopwatch.rest() == {"model": 0.5}
+    assert stopwatch.latest == (1, 1, 3)
+    summary = stopwatch.summary()
+    assert (summary.before_ms, summary.after_ms, summary.module_share) == (12000, 5000, 0.2)
+
+
+@given(st.lists(st.tuples(st.floats(0, 10), st.floats(0, 10)), min_size=1))
+def test_the_stages_add_up_to_the_request_however_its_calls_overlap(calls):
+    found = stages([Lap("model", start, seconds, 1) for start, seconds in calls], 0, 10)
+    assert min(found) >= 0 and sum(found) == pytest.approx(10)
 
 
 def raced(seed, *milliseconds):

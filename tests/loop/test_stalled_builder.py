@@ -33,7 +33,7 @@ def test_it_lets_other_builders_go_first_and_says_what_to_change(rig, tmp_path):
         worker.send()
         status = worker.until(lambda status: "stalled" in status["why"], 90)
         assert status["builder"] and "rig_handler.py, line 6" in status["why"]
-        (device,) = worker.tuner.model.store.scratch("devices").iterdir()
+        (device,) = worker.tuner.model.store.scratch("devices").glob("*.lock")
         assert is_free(device)
 
         reason = worker.until(lambda status: status["builds"], 60)["builds"][0]["reason"]

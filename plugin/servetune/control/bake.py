@@ -16,6 +16,16 @@ from servetune.store.store import Home
 def bake(model: str, output: Path, archive: Path | None = None, home: Home | None = None) -> str:
     """Write the served archive, with the engine of each kind of hardware that serves it."""
     served = one_version(model, home)
+    baked, engines = engine_files(served)
+    if not engines:
+        why = served.status()["why"]
+        raise Conflict(f"No engine serves {model}, so there is none to bake in. {why}")
+    notes = wrap_archive(archive or _served_folder(served), output, baked=baked)
+    return "\nNote: ".join([f"Wrote {output} with {' and '.join(engines)}.", *notes])
+
+
+def engine_files(served: Served) -> tuple[dict[str, Member], list[str]]:
+    """What to add to an archive, and a phrase for each engine in that."""
     files: dict[str, bytes | Path] = {}
     engines = []
     for name, target in served.targets.items():
@@ -23,14 +33,12 @@ def bake(model: str, output: Path, archive: Path | None = None, home: Home | Non
         serving = served.serving(name, current)
         if engine := current.engine(next((each.id for each in serving.values()), None)):
             routes = (r for r in engine.routes if any(r in e.routes for e in serving.values()))
-            files |= baked_files(name, target, engine.but(routes=tuple(routes)))
+            origins = (w.origin for w in served.heartbeats if w.target == name and w.origin)
+            files |= baked_files(
+                name, target, engine.but(routes=tuple(routes)), next(origins, None)
+            )
             engines += [f"engine {engine.id} for {hardware}" for hardware in serving]
-    if not engines:
-        why = served.status()["why"]
-        raise Conflict(f"No engine serves {model}, so there is none to bake in. {why}")
-    baked = {name: Member.of(content) for name, content in files.items()}
-    notes = wrap_archive(archive or _served_folder(served), output, baked=baked)
-    return "\nNote: ".join([f"Wrote {output} with {' and '.join(engines)}.", *notes])
+    return {name: Member.of(content) for name, content in files.items()}, engines
 
 
 def _served_folder(served: Served) -> Path:

@@ -34,6 +34,8 @@ def rebuild(
     targets = _targets(served)
     if not any(worker.alive() for worker in served.heartbeats):
         raise Conflict(f"No worker of {model} is running, and workers start the builder. Serve it.")
+    if all(worker.mode == "frozen" for worker in served.heartbeats):
+        raise Conflict(f"{model} is frozen, so nothing is built. Serve it with mode: auto.")
     if not any(served.model.traffic(key).entries() for key in served.model.signatures()):
         raise Conflict(f"{model} has no recorded samples to build from. Send it some traffic.")
     asked = {}
@@ -52,8 +54,9 @@ def rebuild(
             time.sleep(4 * _POLL)
         ledger = target.ledger()
         build = ledger.running or ledger.builds[-1]
-        if build.outcome in ("failed", "skipped"):
-            raise NotFollowed(build.reason)
+        if build.outcome in ("failed", "skipped", "refused"):
+            log = served.model.log_path(name)
+            raise NotFollowed(f"The rebuild has ended ({build.outcome}): {build.reason} Log: {log}")
     _follow(served, TIMEOUT)
     return f"The rebuild has ended ({build.outcome}): {build.reason}"
 

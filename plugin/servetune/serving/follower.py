@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import time
+
 import torch
 
+from servetune.errors import StoreError
 from servetune.serving.adopter import Adopter
 from servetune.serving.faults import log
 from servetune.serving.interception import Interception
+from servetune.serving.probation import Probation
 from servetune.serving.shadow import Shadow
 from servetune.serving.target import Target
-from servetune.store.manifests import ORIGINAL, Ban, Current
+from servetune.store.manifests import ORIGINAL, Ban, Current, Route
 from servetune.store.records import Heartbeat
 
 
@@ -17,6 +21,7 @@ class Follower:
     def __init__(self, worker: Interception, target: Target) -> None:
         self._worker, self._target, self._shadow = worker, target, Shadow(worker.settings)
         self.adopter = Adopter(worker, target)
+        self.probation = Probation(worker, target)
         self.current: Current | None = None
         self.purges: int | None = None
         """Those that this worker has carried out, or that were before its time."""
@@ -52,6 +57,10 @@ class Follower:
 
     def _act(self) -> None:
         adopter, states, faults = self.adopter, self._worker.states, self._worker.board.faults
+        with faults.border("checking the baked engine"):
+            known = self.current or self._target.baked_current or Current()
+            if not self._own_ban and (passed := self.probation.step(known, states)):
+                self._publish(passed, known)
         if (current := self.current or self._target.baked_current) and not self._own_ban:
             with faults.border("adopting an engine"):
                 adopter.follow(current, states)
@@ -65,6 +74,24 @@ class Follower:
                 self._own_ban = ban
                 routes = adopter.engine.routes if adopter.engine else ()
                 adopter.drop(states, but={r.id for r in routes} - {*ban.faulty.values()})
+
+    def _publish(self, route: Route, known: Current) -> None:
+        """For all workers, or for this one alone if the store cannot be written to."""
+        target, key = self._target, route.signature.id
+
+        def publishing(current: Current) -> Current:
+            if target.seen(current).route(key) or any(ban.concerns(key) for ban in current.bans):
+                return current
+            base = known if current.is_blank() else current
+            after = base.publishing(route, time.time(), [], target.hardware)
+            return current.but(published=after.published, engines=after.engines)
+
+        try:
+            target.store.put_artifact(target.fetch(route.artifact), route.artifact)
+            self.current = target.store.change(publishing)
+            target.store.note(f"The baked {route.label} has passed its check on live calls.")
+        except (StoreError, OSError):
+            self.current, target.baked_current = None, publishing(known)
 
     def report(self, beat: Heartbeat) -> Heartbeat:
         """The heartbeat, with the engine that serves, and any trouble with it or with the store."""
@@ -81,6 +108,8 @@ class Follower:
             reloads=self.adopter.reloads,
             purges=self.purges or 0,
             problem=problem,
+            baked=self.probation.note,
+            on_probation=self.probation.is_open,
             shadow_rows=self._shadow.rows,
             shadow_figures=self._shadow.figures,
         )

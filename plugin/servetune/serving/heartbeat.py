@@ -8,6 +8,7 @@ import uuid
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from servetune.data import digest
 from servetune.errors import Refusal
@@ -17,9 +18,10 @@ from servetune.serving.interception import Interception
 from servetune.serving.interceptor import Interceptor
 from servetune.serving.recorder import Recorders
 from servetune.store.records import Heartbeat
+from servetune.store.store import ModelStore
 
 _UNCHANGED_EVERY = 10.0
-_URGENT = ("target", "engine", "reloads", "followed", "purges", "problem", "closed")
+_URGENT = ("target", "engine", "reloads", "followed", "purges", "problem", "baked", "closed")
 _REPLACED = Refusal(
     "module",
     "the handler replaced its module after initialize",
@@ -59,6 +61,12 @@ def counted(beat: Heartbeat, worker: Interception) -> Heartbeat:
         engine_calls=sum(state.engine_calls for state in states),
         fallbacks=dict(sum((Counter(dict(state.fallbacks)) for state in states), passed)),
     )
+
+
+def log_refusal(beat: Heartbeat, model: ModelStore) -> None:
+    line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {beat.process.pid} {beat.problem}"
+    with open(model.log_file(beat.target), "a", opener=partial(os.open, mode=0o600)) as file:
+        print(line, file=file)
 
 
 def refused(

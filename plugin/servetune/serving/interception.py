@@ -34,6 +34,9 @@ class Interception:
             self.settings = settings = host.settings()
             if settings.store:
                 self.model = Store(settings.store, polled=True).model(host.name)
+            if settings.threads:
+                torch.set_num_threads(settings.threads)
+                self.threads = settings.threads
             modules = find_modules(host.roots, settings.modules)
             whole = find_modules(host.roots, None) if settings.modules else modules
             self.inner = tuple(path for path, one in modules.items() if one not in whole.values())

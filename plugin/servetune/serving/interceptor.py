@@ -26,6 +26,7 @@ from servetune.serving.close_calls import CloseCalls
 from servetune.serving.gradients import differentiable
 from servetune.serving.plain_copies import keep_out
 from servetune.serving.signature_state import Capture, Live, SignatureState, capture, copies
+from servetune.serving.stopwatch import Lap
 from servetune.serving.switchboard import Request, Switchboard
 from servetune.traffic.drift import CLOSE_CALL
 from servetune.traffic.layout import Shapes
@@ -114,7 +115,7 @@ class Interceptor:
         with board.faults.border("timing"):
             if self._may_read():
                 self._synchronize()
-        request.laps.append((self.path, time.perf_counter() - started, call.speedup))
+        request.laps.append(Lap(self.path, started, time.perf_counter() - started, call.speedup))
         return result
 
     def _may_read(self) -> bool:

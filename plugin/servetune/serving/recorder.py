@@ -15,7 +15,13 @@ from servetune.model.answers import answer
 from servetune.model.decisions import Decisions
 from servetune.model.structure import has_words, opaque, output_names, structure_id, to_numpy
 from servetune.policy import Drift, Traffic
-from servetune.serving.signature_state import PENDING_BYTES, PENDING_CALLS, Capture, SignatureState
+from servetune.serving.signature_state import (
+    PENDING_BYTES,
+    PENDING_CALLS,
+    WITNESSED_CALLS,
+    Capture,
+    SignatureState,
+)
 from servetune.settings import Settings
 from servetune.store.manifests import Current, Outputs
 from servetune.store.records import Ledger
@@ -133,7 +139,8 @@ class Recorder:
             self._keep_probe(captured)
         if state.probes and not self.output_names and not self.problem:
             self._learn_outputs()
-        state.room_bytes, state.room = PENDING_BYTES, 0 if self.problem else _REPETITIVE_ROOM
+        room = _REPETITIVE_ROOM if state.witnessed is None else WITNESSED_CALLS
+        state.room_bytes, state.room = PENDING_BYTES, 0 if self.problem else room
         if len(state.counts) > MAX_SHAPES:
             for shapes, _ in Counter(dict(state.counts)).most_common()[MAX_SHAPES // 2 :]:
                 del state.counts[shapes]
@@ -144,6 +151,9 @@ class Recorder:
         state, now, pace = self.state, time.monotonic(), self._pace
         captures, self._taken = self._taken, []
         if self._withheld or self.problem:
+            return
+        if self._settings.mode == "frozen":  # calls are copied only to check an engine against
+            state.least_draw = 0.0 if state.witnessed is not None else 1.0
             return
         every = max(pace.listing, pace.per_sample * len(self._entries))
         if now - self._listed > every * (10 if state.calls == self._listed_calls else 1):
@@ -156,7 +166,8 @@ class Recorder:
         if not self._repetitive:
             state.room = PENDING_CALLS
         gap = reservoir.priority(time.time(), 1 / math.e) - self._threshold
-        state.least_draw = 0.0 if self._wants_all() else math.exp(-math.exp(min(gap, 50)))
+        wants_all = self._wants_all() or state.witnessed is not None
+        state.least_draw = 0.0 if wants_all else math.exp(-math.exp(min(gap, 50)))
         if now - self._counted > pace.counts:
             self.write_counts()
 
@@ -173,6 +184,8 @@ class Recorder:
             if captured.size * (len(self.state.probes) + 1) > _PROBE_BYTES and self.state.probes:
                 self.state.probes.popleft()
             self.state.probes.append(captured)
+            if (witnessed := self.state.witnessed) is not None:
+                witnessed.append(captured)
 
     def _learn_outputs(self) -> None:
         """Enough to tell outcomes apart, until an engine brings the builder's own rules."""
@@ -290,6 +303,8 @@ class Recorder:
         state = self.state
         for held in (state.pending, state.probes, state.shadows, self._taken, self._seen_rows):
             held.clear()
+        if witnessed := state.witnessed:
+            witnessed.clear()
         self._store.delete(self._entries)
         self._select([])
         self._calls_at_purge = self._calls_at_new_row = state.calls

@@ -16,7 +16,11 @@ METRICS = {
     "Fallbacks": "Calls answered by the original",
     "Faults": "Faults of tuning. None of them failed a call",
     "ShadowRows": "Rows replayed on the original",
-    "Speedup": "The engine's speed over the original's, in its race",
+    "RequestBeforeMs": "A request's median time in the handler, as it would be with the original",
+    "RequestAfterMs": "A request's median time in the handler",
+    "ModuleShare": "The tuned modules' share of that time",
+    "Coverage": "The engine's share of the calls that it was built from",
+    "Speedup": "The module call alone: the engine's speed over the original's, in its race",
     "Tuned": "Whether an engine serves",
     "Building": "Whether a builder is at work",
     "SampleRows": "Rows in the store",
@@ -41,7 +45,7 @@ class Reporter:
     def report(self, beat: Heartbeat) -> None:
         now = time.monotonic()
         # Numbers in the sentence change with every row.
-        gist = beat.engine, beat.purges, beat.problem, re.sub(r"\d+", "", beat.why)
+        gist = beat.engine, beat.purges, beat.problem, beat.baked, re.sub(r"\d+", "", beat.why)
         stale = now - self._status_of[1] >= self._tuner.model.store.pace.status
         try:
             if gist != self._status_of[0] or stale:
@@ -81,6 +85,11 @@ class Reporter:
             "Building": int(self.status["builder"] is not None),
             "SampleRows": beat.rows,
         }
+        if request := beat.request:
+            times = {"RequestBeforeMs": request.before_ms, "RequestAfterMs": request.after_ms}
+            gauges = times | {"ModuleShare": request.module_share} | gauges
+        if not engine or engine["coverage"] is not None:
+            gauges["Coverage"] = engine["coverage"] if engine else 0.0
         for name, value in gauges.items():
             self._send(name, value, "GAUGE", model)
 

@@ -23,6 +23,7 @@ from servetune.traffic.signature import Signature
 
 PENDING_CALLS = 256
 PENDING_BYTES = 64 * 2**20
+WITNESSED_CALLS = 32
 
 _RARE_SHARE = 0.25  # the most that rare outcomes add to the sample
 
@@ -103,6 +104,8 @@ class SignatureState:
 
         self.probes: deque[Capture] = deque(maxlen=8)
         """Recent calls with the original's answers, for spot checks."""
+        self.witnessed: deque[Capture] | None = None
+        """While a baked engine is on probation, every such call goes here too."""
         self.shadows: deque[tuple[Live, Capture]] = deque(maxlen=32)
         self.shadow_share = 0.0
 

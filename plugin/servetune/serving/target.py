@@ -18,9 +18,11 @@ from servetune.model.nested_code import nested_code
 from servetune.model.watch import CHANGED
 from servetune.serving.interception import Interception
 from servetune.serving.interceptor import Interceptor
+from servetune.serving.strangers import find_stranger
 from servetune.store import heirs
 from servetune.store.baked import ADDED, open_baked
 from servetune.store.manifests import Artifact, Current
+from servetune.store.records import Origin
 
 _READINGS = 10
 _PAUSE = 0.1
@@ -64,6 +66,16 @@ class Target:
         """What serves until the store has been read and says otherwise."""
         with contextlib.suppress(StoreError):
             self.baked_current = self.baked.current()
+        self.origin = Origin(
+            fingerprint=self.fingerprint,
+            weights=self.weights,
+            torch=str(torch.__version__),
+            machine=machine,
+            gate=settings.gated_under(),
+            padding_unused=settings.padding_unused,
+        )
+        on_cpu = device.type == "cpu"
+        self.stranger = find_stranger(model_dir, self.baked, self.origin, self.hardware, on_cpu)
 
     def _with_release(self, current: Current) -> Current:
         return current.but(release=current.release or self._release)
@@ -74,8 +86,9 @@ class Target:
 
     def fetch(self, artifact: Artifact) -> Path:
         """From the archive if it is baked in, else from the store. Raises Damaged."""
-        with contextlib.suppress(Damaged):
-            return self.baked.fetch(artifact)
+        for baked in (self.baked, *([self.stranger.files] if self.stranger else ())):
+            with contextlib.suppress(Damaged):
+                return baked.fetch(artifact)
         return self.store.fetch(artifact)
 
 

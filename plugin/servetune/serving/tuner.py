@@ -110,6 +110,7 @@ class Tuner(Interception):
 
     def _follow_last(self) -> None:
         if self.target:
+            self._follower.probation.close()
             self.adopter.drop(self.states)
 
     def _every(self, seconds: float, what: str) -> bool:
@@ -183,11 +184,19 @@ class Tuner(Interception):
         if target := self.target:
             rows, why = sum(recorder.rows for recorder in self.recorders.all), self._planner.why
             beat = self._follower.report(beat)
-            beat = beat.but(target=target.id, hardware=target.hardware, rows=rows, why=why)
+            beat = beat.but(target=target.id, hardware=target.hardware, origin=target.origin)
+            beat = beat.but(rows=rows, why=why)
             if not beat.problem:
                 beat = heartbeat.refused(beat, self.interceptors, self.recorders, self._replaced)
-        self.heartbeat = beat = beat.but(seen=time.time())
+        if beat.engine != self.heartbeat.engine:
+            self.board.stopwatch.restart()
+        refused = beat.refusal not in (None, self.heartbeat.refusal)
+        log = str(self.model.log_path(beat.target))
+        beat = beat.but(seen=time.time(), log=log, request=self.board.stopwatch.summary())
+        self.heartbeat = beat
         try:
+            if refused:
+                heartbeat.log_refusal(beat, self.model)
             if heartbeat.is_due(beat, self._written, self.model.store.pace.beat):
                 self._written = beat
                 self.model.beat(beat)

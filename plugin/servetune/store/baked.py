@@ -10,7 +10,7 @@ from servetune.store import heirs
 from servetune.store.blobs import FolderBlobs
 from servetune.store.documents import Documents, encode
 from servetune.store.manifests import Current, Engine
-from servetune.store.records import Ledger
+from servetune.store.records import Ledger, Origin
 from servetune.store.target import TargetStore
 
 FOLDER = "servetune-baked"
@@ -23,11 +23,28 @@ def open_baked(model_dir: Path, target: str) -> TargetStore:
     return TargetStore(Documents(FolderBlobs(model_dir / FOLDER, remote=False)), target)
 
 
-def baked_files(target: str, store: TargetStore, engine: Engine) -> dict[str, bytes | Path]:
+def baked_targets(model_dir: Path) -> list[str]:
+    return sorted(path.parent.name for path in model_dir.glob(f"{FOLDER}/*/current.json"))
+
+
+def origin_of(baked: TargetStore) -> Origin | None:
+    return baked.documents.read(f"{baked.prefix}/origin.json", Origin)
+
+
+def baked_files(
+    target: str, store: TargetStore, engine: Engine, origin: Origin | None = None
+) -> dict[str, bytes | Path]:
     """What to add to an archive, by path. Raises Damaged."""
     current, ledger = store.current() or Current(), store.ledger()
     attempts = {
-        signature: attempt.but(export=None, pending=(), outcome="kept", reason="It was baked in.")
+        signature: attempt.but(
+            export=None,
+            pending=(),
+            outcome="kept",
+            reason="It was baked in.",
+            # What was undecided is built again, once live traffic has rows enough.
+            scarce=attempt.scarce or max((p.evidence.rows for p in attempt.pending), default=None),
+        )
         for signature, attempt in ledger.attempts.items()
         if engine.route(signature)
     }
@@ -36,6 +53,8 @@ def baked_files(target: str, store: TargetStore, engine: Engine) -> dict[str, by
         "current.json": encode(kept),
         "ledger.json": encode(Ledger(attempts=attempts, hardware=ledger.hardware)),
     }
+    if origin:
+        files["origin.json"] = encode(origin)
     for artifact in (route.artifact for route in engine.routes):
         folder = store.fetch(artifact)
         files |= {f"files/{artifact.id}/{name}": folder / name for name in artifact.files}

@@ -196,7 +196,7 @@ class Current(Data):
         return engine.route(signature) if engine else None
 
     def serving(self, mode: str = "auto") -> Engine | None:
-        return self.engine(self.pin or (self.published if mode == "auto" else None))
+        return self.engine(self.pin or (None if mode == "observe" else self.published))
 
     def is_blank(self) -> bool:
         """Whether nothing has been decided."""

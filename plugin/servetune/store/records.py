@@ -35,6 +35,10 @@ class CandidateReport(Data):
     rows: int = 0
     figures: dict[str, float] = {}
     published: bool = False
+    too_slow: bool = False
+    rival: str = ""
+    """The label of what served during its race, unless that was the original."""
+    over_rival: float | None = None
 
 
 class Build(Data):
@@ -174,6 +178,28 @@ class Elsewhere(Data):
     home: str
 
 
+class Origin(Data):
+    """What a target's id is made of."""
+
+    fingerprint: str
+    weights: str
+    torch: str
+    machine: str
+    gate: str
+    padding_unused: bool
+
+
+class RequestTimes(Data):
+    """Medians over the latest of a worker's timed requests, inside the handler."""
+
+    before_ms: float
+    """With each call of an engine counted as so many times longer as its race found."""
+    after_ms: float
+    preprocessing_share: float
+    module_share: float
+    postprocessing_share: float
+
+
 class Heartbeat(Presence):
     """What one worker serves, and why."""
 
@@ -185,6 +211,7 @@ class Heartbeat(Presence):
     model_dir: str = ""
     target: str | None = None
     hardware: str = ""
+    origin: Origin | None = None
     mode: str = "auto"
     engine: str | None = None
     reloads: int = 0
@@ -196,6 +223,12 @@ class Heartbeat(Presence):
     refusal: Refusal | None = None
     """The same as a value, if the user's code or settings are the cause."""
     why: str = "Starting."
+    baked: str = ""
+    """Why the archive's engine does not serve, or not yet."""
+    on_probation: bool = False
+    log: str = ""
+    """The file that its builders and its refusals are written to."""
+    request: RequestTimes | None = None
     rows: int = 0
     calls: int = 0
     engine_calls: int = 0

@@ -10,7 +10,7 @@ from typing import Any
 
 from servetune.errors import Damaged, Unfamiliar
 from servetune.store.manifests import Current, Engine, Route
-from servetune.store.records import Heartbeat, Lease, Ledger
+from servetune.store.records import Heartbeat, Lease, Ledger, RequestTimes
 from servetune.store.target import TargetStore
 from servetune.traffic.drift import CLOSE_CALL
 
@@ -36,16 +36,30 @@ def describe_workers(
     adopted = [worker.engine for worker in workers if worker.engine]
     if workers and (engine is None or engine.id not in adopted):
         engine = seen.engine(adopted[-1]) if adopted else None
+    timed = [w for w in workers if w.request and w.engine == (engine and engine.id)]
+    request = max(timed, key=lambda worker: worker.calls).request if timed else None
     state, why = _state(workers, engine, seen, ledger, lease, lead.mode)
-    why = " ".join([why, *_uncovered(engine), *dict.fromkeys(_unrunnable(current, workers))])
+    if state == "stopped":
+        why = " ".join([why, *_last_words(lead, ledger)])
+    elif state == "tuned" and request:
+        why = f"{_gain(request)} {why}"
+    notes = [*_unrunnable(current, workers), *(worker.baked for worker in workers)]
+    why = " ".join([why, *_uncovered(engine), *filter(None, dict.fromkeys(notes))])
     calls = sum(worker.calls for worker in workers)
-    refusals = [w.refusal for w in workers] + [a.refusal for a in ledger.attempts.values()]
+    refusals = [w.refusal for w in workers or [lead]] + [
+        a.refusal for a in ledger.attempts.values()
+    ]
+    log = lead.log if lead.log and (ledger.builds or lease or lead.refusal) else None
+    if log and state in ("untuned", "stopped") and not (lead.engine or current.pin):
+        why += f" Log: {log}"
     killed = [ledger.running] if ledger.running and lease is None else []
     return {
         "model": model,
         "version": lead.version,
         "state": state,
         "why": damage or why,
+        "request": request and request.model_dump(),
+        "log": log,
         "refusals": [asdict(refusal) for refusal in dict.fromkeys(refusals) if refusal],
         "engine": engine and _engine(engine, current),
         "builder": lease and _builder(lease, ledger),
@@ -68,6 +82,29 @@ def describe_workers(
     }
 
 
+def _gain(request: RequestTimes) -> str:
+    times = request.before_ms / max(request.after_ms, 1e-9)
+    said = (
+        f"A request takes {request.after_ms:.3g} ms in the handler, from about "
+        f"{request.before_ms:.3g}: {times:.2f} times as fast. "
+        f"The model is {request.module_share:.0%} of that."
+    )
+    share, stage = max(
+        (request.preprocessing_share, "preprocessing, before the first tuned call"),
+        (request.postprocessing_share, "postprocessing, with any untuned module that it runs"),
+    )
+    if share > request.module_share:
+        return f"{said} The bottleneck, at {share:.0%}, is now {stage}."
+    return said
+
+
+def _last_words(lead: Heartbeat, ledger: Ledger) -> Iterator[str]:
+    """Why a model that has stopped was not tuned."""
+    reasons = [attempt.reason for attempt in ledger.attempts.values()]
+    if not lead.engine and (reason := lead.problem or lead.baked or next(iter(reasons), lead.why)):
+        yield f"The last one served the original. {reason}"
+
+
 def _narrowest(route: Route) -> Route:
     """Itself, or that of its parts' routes which takes the least share of its calls."""
     return min((part.route for part in route.parts), key=lambda r: r.coverage or 0, default=route)
@@ -83,7 +120,7 @@ def _uncovered(engine: Engine | None) -> Iterator[str]:
 def _unrunnable(current: Current, workers: Sequence[Heartbeat]) -> Iterator[str]:
     for worker in workers:
         engine, hardware = current.serving(worker.mode), worker.hardware
-        routes = engine.routes if engine and hardware else ()
+        routes = engine.routes if engine and hardware and not worker.baked else ()
         served = {route.signature.id for route in routes if current.can_run(route, hardware)}
         for route in routes:
             if route.signature.id not in served:
@@ -107,20 +144,27 @@ def _state(
     wanted = current.serving(mode)
     if engine and not (problem or "").startswith("Not tuned"):
         route = engine.routes[0]
-        serves = f"Engine {engine.id} ({route.label}) serves, {route.speedup:.1f} times as fast"
-        return "tuned", f"{serves} as the original. {problem or building or busiest.why}".strip()
+        coverage = _narrowest(route).coverage
+        covers = (
+            "" if coverage is None else f", and covers {math.floor(100 * coverage)}% of the calls"
+        )
+        alone = f"The module call alone is {route.speedup:.1f} times as fast as the original's."
+        serves = f"Engine {engine.id} ({route.label}) serves{covers}. {alone}"
+        return "tuned", f"{serves} {problem or building or busiest.why}".strip()
     if problem:
         return "untuned", problem
     if building:
         return "building", building
     if wanted:
         return "building", f"Engine {wanted.id} is being loaded and checked."
+    if any(worker.on_probation for worker in workers):
+        return "building", "The original serves for now."
     if mode == "observe" and current.engine(current.published) and not current.pin:
         return "untuned", f"Observing: engine {current.published} serves once you pin it."
     if ledger.running:
         return "building", f"The last builder was killed. {busiest.why}"
     tried = [attempt for attempt in ledger.attempts.values() if not attempt.pending]
-    return "untuned" if tried or current.pin else "recording", busiest.why
+    return "untuned" if tried or current.pin or mode == "frozen" else "recording", busiest.why
 
 
 def _engine(engine: Engine, current: Current) -> dict[str, Any]:
@@ -137,6 +181,7 @@ def _engine(engine: Engine, current: Current) -> dict[str, Any]:
             "outputs": {rule.name: rule.kind for rule in route.outputs.rules},
             "also_labels": [rule.name for rule in route.outputs.rules if rule.also_labels],
             "parts": list(dict.fromkeys(part.route.signature.module for part in route.parts)),
+            "fixed_shapes": len(route.padding.buckets) if route.padding else 0,
             "profiles": [profile.to_dict() for profile in route.envelope.profiles],
         }
         for route in engine.routes

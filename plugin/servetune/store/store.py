@@ -125,8 +125,13 @@ class ModelStore:
         """Where a builder keeps its copy of the model and its unfinished files."""
         return self.store.scratch("work", self.folder) / target
 
-    def log_file(self, target: str) -> Path:
-        return self.store.scratch("logs", self.folder) / f"{target}.log"
+    def log_path(self, target: str | None) -> Path:
+        """With no target, it is for the workers that could not tell theirs."""
+        return self.local("logs") / f"{target or 'workers'}.log"
+
+    def log_file(self, target: str | None) -> Path:
+        """The same, with its folder made."""
+        return self.store.scratch("logs", self.folder) / self.log_path(target).name
 
     def heartbeats(self, replica: str | None = None) -> list[Heartbeat]:
         """Of living and dead workers, the oldest first: of one replica, or of all."""

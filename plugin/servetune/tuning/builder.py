@@ -49,7 +49,7 @@ def main() -> None:
     journal.on_dismissal = leave
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") if job.device != "cpu" else None
     lock = model.store.scratch("devices") / f"{digest(job.device, visible)}.lock"
-    turn = DeviceLock(lock, journal.stage)
+    turn = DeviceLock(lock, journal.stage, job.model)
 
     def stuck(hindrance: str) -> None:
         advice = " Then run 'servetune rebuild'." if journal.is_last_try else ""

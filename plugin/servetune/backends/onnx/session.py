@@ -33,4 +33,6 @@ def open_session(model: Path, threads: int) -> onnxruntime.InferenceSession:
     options.enable_mem_pattern = False
     # Between calls the cores belong to the handler and to the other workers.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Without VNNI, products of 8-bit weights overflow, as in an engine baked on a CPU that has it.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(str(model), options, ["CPUExecutionProvider"])

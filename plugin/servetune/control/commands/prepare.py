@@ -1,4 +1,4 @@
-"""The commands that need no served model: `demo`, `wrap`, `doctor` and `endpoint`."""
+"""The commands that need no served model: `wrap`, `doctor` and `endpoint`."""
 
 from pathlib import Path
 from typing import Annotated, Optional
@@ -6,14 +6,14 @@ from typing import Annotated, Optional
 import typer
 
 from servetune.control.doctor.checks import run_checks
+from servetune.control.terminal import new_console, say
 from servetune.errors import ServeTuneError
 from servetune.hosts.torchserve.archives import wrap_archive
 from servetune.hosts.torchserve.java import build_jar
 from servetune.hosts.torchserve.model_config import parse_assignments
 from servetune.hosts.torchserve.processes import exit_on_signals
 
-DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-_COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
+_COLOURS = {"warning": "yellow", "fault": "red"}
 
 Assignments = Annotated[
     Optional[list[str]],
@@ -21,33 +21,6 @@ Assignments = Annotated[
         "--set", metavar="KEY=VALUE", help="A setting, such as gate.min_cosine=0.995. Repeatable."
     ),
 ]
-
-
-def demo(
-    model: Annotated[
-        str, typer.Option(help="A text classifier or encoder: a Hugging Face name, or a folder.")
-    ] = DEFAULT_MODEL,
-    traffic: Annotated[
-        Optional[Path],
-        typer.Option(
-            metavar="FILE",
-            help="Texts to send: one a line, or a CSV or TSV table, with labels if you have them. "
-            "By default, sentences of Python's language reference.",
-        ),
-    ] = None,
-    assignments: Assignments = None,
-    keep: Annotated[
-        Optional[Path],
-        typer.Option(metavar="DIR", help="A new folder for the archives, logs, store and report."),
-    ] = None,
-    timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", min=1, help="How long to wait for tuning.")
-    ] = 1800,
-) -> None:
-    """Tune a pretrained model in a real TorchServe, and compare it with the untuned one."""
-    from servetune.control.demo.story import run_demo  # Keeps numpy out of the other commands.
-
-    run_demo(model, traffic, parse_assignments(assignments or ()), keep, timeout)
 
 
 def wrap(
@@ -72,14 +45,19 @@ def wrap(
     typer.echo(f"Wrote {output}. Serve it as you would {source}.")
 
 
-def doctor() -> None:
+def doctor(
+    archive: Annotated[
+        Optional[Path],
+        typer.Argument(metavar="[ARCHIVE]", help="Also load this archive's handler."),
+    ] = None,
+) -> None:
     """Check Java, TorchServe, the backends, the GPU and the store, and say how to mend each."""
-    faults = []
-    for finding in run_checks():
-        level = typer.style(f"{finding.level:8}", fg=_COLOURS[finding.level])
-        typer.echo(f"{level}{finding.subject}: {finding.found}")
+    console, faults = new_console(), []
+    for finding in run_checks(archive):
+        said = f"{finding.level:8}{finding.subject}: {finding.found}"
+        say(console, said, hanging=8, style=_COLOURS.get(finding.level))
         if finding.remedy:
-            typer.echo(f"{'':8}{finding.remedy}")
+            say(console, f"{'':8}{finding.remedy}", hanging=8)
         if finding.level == "fault":
             faults.append(finding.subject)
     if faults:

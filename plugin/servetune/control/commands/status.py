@@ -5,9 +5,10 @@ from typing import Annotated, Any, Optional
 
 import typer
 from rich.console import Console
-from rich.table import Table
 
+from servetune.control.candidates import print_candidates
 from servetune.control.status import all_statuses, model_status
+from servetune.control.terminal import new_console, plain_table, say
 from servetune.store.store import default_home
 
 _WORKERS = {
@@ -17,15 +18,8 @@ _WORKERS = {
     "calls": "Calls",
     "engine_calls": "By engine",
     "shadow_rows": "Shadow rows",
-    "problem": "Problem",
 }
-_CANDIDATES = {
-    "label": "Candidate",
-    "verdict": "Verdict",
-    "speedup": "Speed-up",
-    "reason": "Reason",
-}
-_ENGINES = {"id": "Stored engine", "label": "Kind", "speedup": "Speed-up", "state": "State"}
+_ENGINES = {"id": "Stored engine", "label": "Kind", "speedup": "Module call", "state": "State"}
 
 
 def status(
@@ -39,12 +33,12 @@ def status(
     if as_json:
         print(json.dumps(statuses[0] if model else statuses, indent=2))
         return
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = new_console()
     if not statuses:
         console.print(f"The store at {default_home()} has no models. Serve a wrapped archive.")
     for found in statuses:
         console.print(f"{found['model']}/{found['version']}: {found['state']}", style="bold")
-        console.print(found["why"], soft_wrap=True)
+        say(console, found["why"])
         if model:
             _details(console, found)
 
@@ -52,7 +46,7 @@ def status(
 def _table(console: Console, columns: dict[str, str], rows: list[dict[str, Any]]) -> None:
     """`columns` has the heading of each key."""
     if rows:
-        table = Table(*columns.values(), box=None, pad_edge=False)
+        table = plain_table(*columns.values())
         for row in rows:
             table.add_row(*("-" if row[key] is None else str(row[key]) for key in columns))
         console.print()
@@ -60,18 +54,31 @@ def _table(console: Console, columns: dict[str, str], rows: list[dict[str, Any]]
 
 
 def _details(console: Console, found: dict[str, Any]) -> None:
+    request = found["request"] or {}
+    stages = {
+        "preprocessing": "preprocessing",
+        "module": "model",
+        "postprocessing": "postprocessing",
+    }
+    shares = (f"{request[f'{key}_share']:.0%} {name}" for key, name in stages.items())
     facts: list[list[Any]] = [
+        *([["request", f"{request['after_ms']:.3g} ms: {', '.join(shares)}"]] if request else []),
         ["hardware", found["hardware"] or None],
         ["recorded", f"{found['rows']} rows"],
         ["calls", f"{found['calls']}, {found['engine_share']:.1%} of them served by an engine"],
         *(["fallback", f"{n}: {reason}"] for reason, n in found["fallbacks"].items()),
     ]
+    facts += [["where", refusal["where"]] for refusal in found["refusals"] if refusal["where"]]
+    problems = (w for w in found["workers"] if w["problem"] and w["problem"] not in found["why"])
+    facts += [["problem", f"worker {w['pid']}: {w['problem']}"] for w in problems]
+    if found["log"] and found["log"] not in found["why"]:
+        facts.append(["log", found["log"]])
     if len(found["versions"]) > 1:
         facts.append(["versions", ", ".join(found["versions"])])
     if found["pin"]:
         facts.append(["pinned", found["pin"]])
     for route in found["engine"]["routes"] if found["engine"] else ():
-        times = f"{route['original_ms']:g} ms -> {route['engine_ms']:g} ms"
+        times = f"module call {route['original_ms']:g} ms -> {route['engine_ms']:g} ms"
         facts.append(["route", f"{route['call']}: {route['label']}, {times}"])
         facts.append(["", f"signature {route['signature']}, built with {route['release']}"])
         for name, kind in route["outputs"].items():
@@ -80,12 +87,12 @@ def _details(console: Console, found: dict[str, Any]) -> None:
         facts += [["gate", f"{name} {value:g}"] for name, value in route["figures"].items()]
     console.print()
     for name, fact in facts:
-        console.print(f"{name!s:9}{fact or '-'}", soft_wrap=True)
+        say(console, f"{name!s:9}{fact or '-'}", hanging=9)
 
     workers = [w | {"replica": f"{w['host']}/{w['replica']}"} for w in found["workers"]]
     _table(console, _WORKERS, workers)
     latest = found["builder"] or (found["builds"][-1] if found["builds"] else {"candidates": []})
-    _table(console, _CANDIDATES, latest["candidates"])
+    print_candidates(console, latest["candidates"])
     engines = [
         e | {"state": "banned" if e["banned"] else "published" if e["published"] else None}
         for e in found["engines"]

@@ -1,34 +1,31 @@
-"""The demo's model: fetched, archived with a ready-made handler, and wrapped."""
+"""The demo's model: fetched, and archived with a ready-made handler."""
 
 from __future__ import annotations
 
 import importlib.util
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 
 from servetune.errors import ServeTuneError, one_line
-from servetune.hosts.torchserve.archives import make_archive, ready_made_handler, wrap_archive
+from servetune.hosts.torchserve.archives import make_archive, ready_made_handler
 
-BEFORE, AFTER = "unwrapped", "wrapped"
 _GENERATORS = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
 _REMEDY = "Give --model a text classifier or text encoder: a Hugging Face name or a saved folder."
 
 
-def make_archives(model: str, store: Path, overrides: Mapping[str, object]) -> dict[int, str]:
-    """Write both archives into `store`. Returns the class names, none for an encoder."""
+def archive_model(model: str, archive: Path) -> dict[int, str]:
+    """Returns the class names, none for an encoder."""
     for package in ("transformers", "model_archiver"):
         if importlib.util.find_spec(package) is None:
             raise ServeTuneError(
                 f"The demo needs {package}, which is not installed. "
                 'In the checkout, run: pip install ".[demo]"'
             )
-    with tempfile.TemporaryDirectory(dir=store.parent) as folder:
+    with tempfile.TemporaryDirectory(dir=archive.parent) as folder:
         labels = _save(model, Path(folder))
         handler = ready_made_handler("text_classification" if labels else "text_embeddings")
         config = {"batchSize": 1, "startupTimeout": 600}
-        make_archive(store / f"{BEFORE}.mar", "demo", handler, [Path(folder)], config)
-    wrap_archive(store / f"{BEFORE}.mar", store / f"{AFTER}.mar", overrides)
+        make_archive(archive, "demo", handler, [Path(folder)], config)
     return labels
 
 

@@ -19,6 +19,7 @@ from servetune import backends
 from servetune.backends.finding import Finding
 from servetune.control.doctor import runtimes
 from servetune.errors import ServeTuneError, Unreachable
+from servetune.hosts.torchserve import rehearsal
 from servetune.hosts.torchserve.java import find_java, frontend_jar, java_remedy
 from servetune.settings import Settings
 from servetune.store.s3 import PROBE
@@ -28,10 +29,12 @@ from servetune.versions import python_module
 _TIMEOUT = 300
 
 
-def run_checks() -> Iterator[Finding]:
+def run_checks(archive: Path | None = None) -> Iterator[Finding]:
     yield from check_java()
-    yield check_torchserve()
+    yield (torchserve := check_torchserve())
     yield from check_runtimes()
+    if torchserve.level != "fault":
+        yield from check_in_child(rehearsal, str(archive.absolute()) if archive else "")
     try:
         store = Store()
     except ServeTuneError as error:
@@ -84,8 +87,8 @@ def check_runtimes() -> Iterator[Finding]:
             yield from check_in_child(importlib.import_module(doctor))
 
 
-def check_in_child(module: ModuleType) -> Iterator[Finding]:
-    command = [*python_module(runtimes.__name__), module.__name__]
+def check_in_child(module: ModuleType, *arguments: str) -> Iterator[Finding]:
+    command = [*python_module(runtimes.__name__), module.__name__, *arguments]
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT

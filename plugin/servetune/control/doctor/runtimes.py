@@ -1,13 +1,14 @@
 """Checks that load native libraries. They run as a child process, so that a crash is a finding.
 
-`python -m servetune.control.doctor.runtimes MODULE` prints a line of JSON for each finding of
-the module's `check()`. PyTorch's is here, and each backend has its own.
+`python -m servetune.control.doctor.runtimes MODULE [ARGUMENT]` prints a line of JSON for each
+finding of the module's `check`. PyTorch's is here, and each backend has its own.
 """
 
 from __future__ import annotations
 
 import importlib.util
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -62,5 +63,6 @@ def _listed_gpu() -> str | None:
 
 
 if __name__ == "__main__":
-    for finding in importlib.import_module(sys.argv[1]).check():
+    for finding in importlib.import_module(sys.argv[1]).check(*sys.argv[2:]):
         print(f"\n{json.dumps(finding._asdict())}", flush=True)
+    os._exit(0)  # a handler's own threads must not keep it alive

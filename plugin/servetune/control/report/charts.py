@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from servetune.control.candidates import FIGURES
 from servetune.traffic.layout import Shapes
 from servetune.versions import zip_equal
 
@@ -14,14 +15,6 @@ WIDTH, LEFT, RIGHT = 760, 64, 620
 _BINS = 80
 PROFILE_ROW = 18
 _LABEL_GAP = 14
-# The figure that says most about an engine's answers comes first.
-_FIGURES = {
-    "estimated_loss_points": "lower",
-    "cosine": "higher",
-    "error": "lower",
-    "equal": "higher",
-    "metric": "lower",
-}
 
 Range = tuple[int, int, int]
 """A profile's min, opt and max on one axis."""
@@ -66,7 +59,8 @@ def find_axes(
         for dim in range(len(shape)):
             sizes = tuple(shapes[index][dim] for shapes in counts)
             corners = [profile[name] for profile in profiles if name in profile]
-            ranges = tuple((c["min"][dim], c["opt"][dim], c["max"][dim]) for c in corners)
+            spans = ((c["min"][dim], c["opt"][dim], c["max"][dim]) for c in corners)
+            ranges = tuple(dict.fromkeys(spans))
             calls: Counter[int] = Counter()
             for size, count in zip_equal(sizes, counts.values()):
                 calls[size] += count
@@ -139,7 +133,7 @@ def scatter(candidates: Sequence[Mapping[str, Any]]) -> Scatter | None:
         return value is not None and math.isfinite(value)
 
     names = [name for c in candidates for name, value in c["figures"].items() if finite(value)]
-    choices = ((n, _FIGURES[f]) for f in _FIGURES for n in names if n.rpartition(".")[2] == f)
+    choices = ((n, FIGURES[f][0]) for f in FIGURES for n in names if n.rpartition(".")[2] == f)
     figure, better = next(choices, ("", ""))
     shown = [c for c in candidates if finite(c["figures"].get(figure))]
     if not shown:

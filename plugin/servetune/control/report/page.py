@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from servetune.control.candidates import shown
 from servetune.control.report import charts
 from servetune.control.status import model_status, versions_of
 from servetune.errors import ServeTuneError
@@ -43,7 +44,8 @@ def render(status: Mapping[str, Any], traffic: Sequence[Calls]) -> str:
     routes = {route["signature"]: route for route in (status["engine"] or {}).get("routes", ())}
     shapes = []
     for signature, counts in sorted(traffic, key=lambda calls: -sum(calls.counts.values())):
-        profiles = routes.get(signature.id, {}).get("profiles", ())
+        route = routes.get(signature.id, {})
+        profiles = route.get("profiles", ())[: route.get("fixed_shapes") or None]
         axes = charts.find_axes(signature.names, counts, profiles)
         shapes.append((str(signature), sum(counts.values()), list(map(charts.histogram, axes))))
 
@@ -66,7 +68,7 @@ def render(status: Mapping[str, Any], traffic: Sequence[Calls]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"moment": _moment, "number": _number}
+    environment.filters |= {"moment": _moment, "number": _number, "shown": shown}
     environment.globals |= {"WIDTH": charts.WIDTH, "LEFT": charts.LEFT, "RIGHT": charts.RIGHT}
     environment.globals["PROFILE_ROW"] = charts.PROFILE_ROW
     return environment.get_template("page.html").render(

@@ -191,19 +191,24 @@ def _folder_members(
             raise _no_file(source, name)
 
 
-@contextmanager
-def replacing(target: Path) -> Iterator[Path]:
-    """A path to write to, which becomes `target` by rename if the block ends well."""
-    if target.is_dir() and not (form_of(target) == "folder" and (target / MANIFEST).is_file()):
+def check_replaceable(target: Path) -> None:
+    form = form_of(target)
+    if target.is_dir() and not (form == "folder" and (target / MANIFEST).is_file()):
         raise ServeTuneError(
             f"{target} is a folder that holds no model archive, so it is not replaced. "
             f"Name the archive itself, such as {target / 'tuned.mar'}."
         )
-    if target.is_file() and form_of(target) == "folder":
+    if target.is_file() and form == "folder":
         raise ServeTuneError(
             f"{target} is a file, but a name with no .mar or .tar.gz ending stands for a folder. "
             "Choose another name."
         )
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """A path to write to, which becomes `target` by rename if the block ends well."""
+    check_replaceable(target)
     target.parent.mkdir(parents=True, exist_ok=True)
     # TorchServe skips hidden folders when it loads a whole model store.
     with tempfile.TemporaryDirectory(prefix=".servetune-", dir=target.parent) as scratch:

@@ -28,7 +28,7 @@ from servetune.hosts.torchserve.archive_forms import (
     write_archive,
 )
 from servetune.hosts.torchserve.model_config import ModelConfig, apply_overrides
-from servetune.settings import SECTION
+from servetune.settings import SECTION, Settings, parse_settings
 from servetune.store.baked import ADDED
 from servetune.strict_json import read_json
 from servetune.versions import python_module
@@ -59,15 +59,17 @@ def wrap_archive(
     source: Path,
     target: Path,
     overrides: Mapping[str, object] = {},
-    baked: Mapping[str, Member] = {},
+    baked: Mapping[str, Member] | None = None,
+    serving: Mapping[str, int] = {},
 ) -> list[str]:
     """Write a self-tuning copy of `source`. `overrides` maps dotted settings to their values.
 
-    `baked` has an engine's files, which take the place of all that serving has added.
+    `baked` has an engine's files, which take the place of all that serving has added. `serving`
+    has new values for keys of TorchServe's in the model config.
     Returns notes for the user on what may not be as they meant it in the copy.
     """
     try:
-        _check_paths(source, target)
+        check_paths(source, target)
         flat = sagemaker.is_archive(top_paths(source))
         if flat and form_of(target) == "mar":
             raise ServeTuneError(
@@ -76,12 +78,13 @@ def wrap_archive(
                 "with torch-model-archiver."
             )
         notes: list[str] = []
-        with read_archive(source, ADDED if baked else (), flat=flat) as members:
+        with read_archive(source, () if baked is None else ADDED, flat=flat) as members:
             if flat:
                 _check_unnamed_configs(source, members, "Give them with --set, and remove them.")
-                wrapped = sagemaker.wrap_members(source, members, overrides, notes, baked)
+                wrapped = sagemaker.wrap_members(source, members, overrides, notes, baked or {})
             else:
-                wrapped = {**wrap_members(source, members, overrides, notes), **baked}
+                wrapped = wrap_members(source, members, overrides, notes, serving)
+                wrapped.update(baked or {})
             write_archive(target, wrapped, flat=flat)
         return notes
     except OSError as error:
@@ -91,8 +94,37 @@ def wrap_archive(
         ) from None
 
 
+def unwrap_archive(source: Path, target: Path, serving: Mapping[str, int] = {}) -> None:
+    """Write a copy that is served by the model's own handler, whether `source` is or not."""
+    with read_archive(source, ADDED) as members:
+        files = wrap_members(source, members, {}, [], serving)
+        manifest = _read_manifest(source, files)
+        config = yaml.safe_load(files[manifest["model"]["configFile"]].read())
+        manifest["model"]["handler"] = config[SECTION]["handler"]
+        write_archive(target, {**files, MANIFEST: Member.of(json.dumps(manifest).encode())})
+
+
+def read_config(source: Path, overrides: Mapping[str, object]) -> tuple[dict[str, Any], Settings]:
+    """The model config and the settings that wrapping would give a TorchServe archive."""
+    _check_exists(source)
+    if sagemaker.is_archive(top_paths(source)):
+        raise ServeTuneError(
+            f"{source} looks like a SageMaker archive, which only its toolkit can serve. Wrap it "
+            "with --set mode=observe, deploy it, and read its status."
+        )
+    with read_archive(source, ADDED) as members:
+        files = wrap_members(source, members, overrides, [])
+        name = _read_manifest(source, files)["model"]["configFile"]
+        config = yaml.safe_load(files[name].read())
+    return config, parse_settings(config[SECTION])
+
+
 def wrap_members(
-    source: Path, members: Mapping[str, Member], overrides: Mapping[str, object], notes: list[str]
+    source: Path,
+    members: Mapping[str, Member],
+    overrides: Mapping[str, object],
+    notes: list[str],
+    serving: Mapping[str, int] = {},
 ) -> dict[str, Member]:
     """The files of the self-tuning archive, given those of `source`. Adds to `notes`."""
     manifest = _read_manifest(source, members)
@@ -142,7 +174,7 @@ def wrap_members(
     return {
         **members,
         MANIFEST: Member.of(json.dumps(manifest, indent=2).encode()),
-        config_name: Member.of(config.with_section(section)),
+        config_name: Member.of(config.with_keys(serving).with_section(section)),
         ENTRY: Member.of(ready_made_handler(ENTRY).read_bytes()),
     }
 
@@ -186,11 +218,15 @@ def _check_handler(
     )
 
 
-def _check_paths(source: Path, target: Path) -> None:
+def _check_exists(source: Path) -> None:
     if not source.exists():
         raise ServeTuneError(
             f"{source} does not exist. Name a .mar file, a .tar.gz file or a model folder."
         )
+
+
+def check_paths(source: Path, target: Path) -> None:
+    _check_exists(source)
     here, there = source.resolve(), target.resolve()
     if there.is_relative_to(here) or (target.exists() and target.samefile(source)):
         raise ServeTuneError(

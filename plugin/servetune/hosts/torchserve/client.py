@@ -11,6 +11,9 @@ from http.client import HTTPConnection, HTTPException, HTTPMessage
 from typing import Any
 
 HOST = "127.0.0.1"
+HEADER = "X-ServeTune-Engine"
+TIMING_HEADER, TIMING_VARIABLE = "Server-Timing", "SERVETUNE_SERVER_TIMING"
+"""Replies have the header where the server has the variable set to 1."""
 
 
 @dataclass(frozen=True)

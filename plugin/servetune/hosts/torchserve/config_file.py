@@ -34,7 +34,7 @@ class ConfigFile:
     """
 
     def __init__(self, content: bytes, name: str, code: Iterable[Callable[[], bytes]] = ()) -> None:
-        self.name = name
+        self.name, self._code = name, tuple(code)
         self.text = strict_yaml.text_of(content, name)
         with strict_yaml.explained(name, self.text):
             root = strict_yaml.compose(self.text)
@@ -57,7 +57,7 @@ class ConfigFile:
             self.section: object = (
                 strict_yaml.construct(self._ours[0][1]) if self._ours else self.values.get(SECTION)
             )
-            strays = list(find_strays(self.entries, self.section, code))
+            strays = list(find_strays(self.entries, self.section, self._code))
         said = [(stray.sure, f"{name}, line {stray.line}: {stray.message}") for stray in strays]
         if any(sure for sure, _ in said):
             raise ServeTuneError("\n".join(message for sure, message in said if sure))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from servetune.hosts.torchserve.client import HEADER, TIMING_HEADER, TIMING_VARIABLE
 from servetune.hosts.torchserve.module_search import ModuleSearch
 from servetune.hosts.torchserve.reporter import Reporter
 from servetune.hosts.torchserve.user_handler import UserHandler, host_of, start_handler
@@ -14,13 +16,12 @@ from servetune.store.manifests import ORIGINAL
 from servetune.store.records import Heartbeat
 from servetune.versions import zip_equal
 
-HEADER = "X-ServeTune-Engine"
-
 
 class TunedHandler:
     """Faults of the user's handler reach TorchServe as they always did; faults of tuning never."""
 
     def __init__(self, context: Any) -> None:
+        self._tells_stages = os.environ.get(TIMING_VARIABLE) == "1"
         self._user, tuner = self._load(context)
         self._search = ModuleSearch(tuner, self._start)
         self._start(tuner)
@@ -32,7 +33,7 @@ class TunedHandler:
             reporter.report(beat)
             self._search.look()
 
-        tuner.on_beat = on_beat
+        tuner.on_beat, tuner.board.stopwatch.times_all = on_beat, self._tells_stages
         tuner.start()
 
     def _load(self, context: Any) -> tuple[UserHandler, Tuner]:
@@ -61,6 +62,10 @@ class TunedHandler:
         with self.tuner.board.request(announce, bypass=explains):
             replies = self._user.handle(data, context)
         self._search.requests += not explains
+        if self._tells_stages and (stages := self.tuner.board.stopwatch.latest):
+            timing = ", ".join(f"{name};dur={1e3 * s:.3f}" for name, s in stages._asdict().items())
+            for request in requests:
+                request.add_response_property(TIMING_HEADER, timing)
         return replies
 
     def _handle_mixed(self, data: list[Any], context: Any, describing: list[bool]) -> Any:

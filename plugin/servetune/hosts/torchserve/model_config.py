@@ -1,4 +1,4 @@
-"""Editing the `servetune:` section of a model config, and nothing else in it.
+"""Editing some keys of a model config, above all `servetune:`, and nothing else in it.
 
 TorchServe reads the file twice, with SnakeYAML and with PyYAML, and the two disagree about
 values such as `1e3`. So the rest of the file is never loaded and dumped: it keeps its spelling.
@@ -73,23 +73,33 @@ class ModelConfig(ConfigFile):
 
     def with_section(self, section: Mapping[str, Any]) -> bytes:
         """The file, in UTF-8, with `section` in place of the present one."""
-        ours = yaml.dump({SECTION: dict(section)}, Dumper=_Dumper, sort_keys=False)
+        return self._with(SECTION, dict(section))
+
+    def with_keys(self, keys: Mapping[str, object]) -> ModelConfig:
+        """With other values for some of TorchServe's own keys."""
+        config = self
+        for key, value in keys.items():
+            config = ModelConfig(config._with(key, value), self.name, self._code)
+        return config
+
+    def _with(self, name: str, value: object) -> bytes:
+        ours = yaml.dump({name: value}, Dumper=_Dumper, sort_keys=False)
         wanted = {**self.values, **yaml.safe_load(ours)}
-        spliced = self._spliced(ours)
+        spliced = self._spliced(name, ours)
         with strict_yaml.explained(self.name, self.text):
             with suppress(yaml.YAMLError):
                 # Dumps are sorted, and equal for NaN too.
                 if yaml.safe_dump(yaml.safe_load(spliced)) == yaml.safe_dump(wanted):
                     return spliced.encode()
             # Braces, an indented top level or shared anchors: keep the nodes, lose the comments.
-            kept = [entry for entry in self.entries if entry[0].value != SECTION]
+            kept = [entry for entry in self.entries if entry[0].value != name]
             added = cast(yaml.MappingNode, yaml.compose(ours)).value
             root = yaml.MappingNode("tag:yaml.org,2002:map", kept + added)
             return yaml.serialize(root, allow_unicode=True, encoding="utf-8")
 
-    def _spliced(self, ours: str) -> str:
+    def _spliced(self, name: str, ours: str) -> str:
         for key, value in self.entries:
-            if key.value == SECTION:
+            if key.value == name:
                 return self.text[: key.start_mark.index] + ours + self._after(value)
         ended = not self.text or self.text.endswith("\n")
         return self.text + ("" if ended else "\n") + ours

@@ -30,6 +30,7 @@ class Reporter(reporter.Reporter):
         """Inference clients can ask for it too, so it has no path, host or word of a request."""
         text = _PATH.sub("<path>", json.dumps(self.status))
         status: dict[str, Any] = json.loads(text, object_hook=_wordless if self.worded else None)
+        status.pop("log")
         for process in (*status["workers"], status["builder"] or {}):
             process.pop("host", None)
         return status

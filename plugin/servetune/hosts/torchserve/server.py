@@ -1,4 +1,4 @@
-"""A real, private TorchServe for the demo, the tests and the benchmarks."""
+"""A real, private TorchServe for `servetune try`, the tests and the benchmarks."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ class TorchServe:
                 if not (tries_left and "Address already in use" in self._latest_log()):
                     raise self._failure("TorchServe did not start")
                 self.stop()
-            self._register_all()
+            self.register_all(self._models)
         except BaseException:
             self.stop()
             raise
@@ -201,10 +201,10 @@ class TorchServe:
             time.sleep(0.05)
         return False
 
-    def _register_all(self) -> None:
+    def register_all(self, models: Mapping[str, str]) -> None:
         pool = ThreadPoolExecutor(max_workers=4)
         try:
-            list(pool.map(self.register, self._models, self._models.values()))
+            list(pool.map(self.register, models, models.values()))
         finally:  # On Ctrl-C the calls end with the server, so they are not waited for.
             pool.shutdown(wait=False, cancel_futures=True)
 

@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from servetune.errors import Conflict, StoreError
 from servetune.tuning.job.limits import Deadline
+from servetune.tuning.job.queue import Queue
 
 _POLL = 0.25
 _IDLE_PATIENCE, _BUSY_PATIENCE = 3.0, 30.0  # seconds in which it takes no more memory
@@ -31,19 +32,33 @@ _RESUME = signal.SIGURG  # never sent: only its handler is run
 class DeviceLock:
     """One builder at a time loads and builds, so that they neither share memory nor spoil races."""
 
-    def __init__(self, lock: Path, stage: Callable[[str], None]) -> None:
+    def __init__(self, lock: Path, stage: Callable[[str], None], model: str = "") -> None:
         self._lock = FileLock(lock, thread_local=False)
+        self._queue = Queue(lock.with_suffix(".queue"), model)
         self._stage = stage
         self._folder: Path | None = None
         self._queuing = False
 
     def take(self) -> None:
-        self._stage("waiting for another model's builder")
-        self._lock.acquire()
+        self._queue.join()
+        said = None
+        while (ahead := self._queue.ahead()) or not self._try():
+            stage = "waiting for another model's builder"
+            if ahead:
+                stage += f", that of {ahead[0]}; number {len(ahead)} in the queue"
+            if stage != said:
+                self._stage(said := stage)
+            time.sleep(_POLL)
         self._stage("loading the model")
+
+    def _try(self) -> bool:
+        with contextlib.suppress(Timeout):
+            return bool(self._lock.acquire(blocking=False))
+        return False
 
     def leave(self) -> None:
         self._lock.release()
+        self._queue.leave()
 
     def hindrance(self) -> str | None:
         """Where `initialize` is, and the remedy, if the turn was given away because of it."""

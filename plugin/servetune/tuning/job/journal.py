@@ -158,7 +158,7 @@ class Journal:
             return False
         self.store.note(
             f"Published engine {engine.id}: {route.label} for {route.signature}, "
-            f"{route.speedup:.1f} times as fast as the original."
+            f"whose module call is {route.speedup:.1f} times as fast as the original's."
         )
         return True
 

@@ -23,6 +23,11 @@ from servetune.tuning.judging.race import Race
 from servetune.tuning.shapes.proved import ProvedShapes
 
 _EXTENSIONS = 3  # of a race whose noise leaves the choice open
+_REMEDIES = {
+    "slow": "If that gain is worth having, lower servetune.min_speedup.",
+    "refuse": "Allow more in servetune.precisions, or name a part in servetune.modules.",
+    "failed": "Try another of servetune.backends, or name a part in servetune.modules.",
+}
 
 log = logging.getLogger("servetune")
 
@@ -136,6 +141,7 @@ class Selection(ABC):
 
         reason, published = verdict.reason, False
         original_ms, engine_ms, *held = race.results()[:, 0].tolist()
+        rivalry = _rivalry(race, holder)
         route = self._gate.certified(route, exam, verdict)
         route = route.but(original_ms=original_ms, engine_ms=engine_ms)
         if verdict.outcome != "refuse" and not fast:
@@ -165,6 +171,8 @@ class Selection(ABC):
             rows=route.rows,
             figures=verdict.figures,
             published=published,
+            too_slow=not fast,
+            **rivalry,
         )
         return report, fast
 
@@ -179,7 +187,8 @@ class Selection(ABC):
         original_ms, engine_ms, _ = race.results()[:, 0].tolist()
         times = {"speedup": round(original_ms / engine_ms, 2), "latency_ms": round(engine_ms, 3)}
         reason = f"too slow to be worth gating: {against}"
-        return self.report(route.label, route.precision, "skipped", reason, **times)
+        more = times | _rivalry(race, self.holder) | {"too_slow": True}
+        return self.report(route.label, route.precision, "skipped", reason, **more)
 
     def _objection(self, race: Race, candidate: Route) -> str | None:
         holder, terms = self.holder, Terms(self._settings.min_speedup, self._rest, self._same_build)
@@ -234,12 +243,20 @@ class Selection(ABC):
         best = min(tried or self.reports, key=lambda r: order.index(r.verdict), default=None)
         detail = f" ({best.label}: {best.reason})" if best else ""
         if best and best.verdict == "failed":
-            return "failed", f"Every candidate failed{detail}."
-        return "refused", f"No candidate was both accurate and faster{detail}."
+            return "failed", f"Every candidate failed{detail}. {_REMEDIES['failed']}"
+        remedy = _REMEDIES["slow" if best and best.too_slow else "refuse"]
+        return "refused", f"No candidate was both accurate and faster{detail}. {remedy}"
 
     def close(self) -> None:
         if self.holder:
             self.holder.close()
+
+
+def _rivalry(race: Race, holder: LoadedRoute | None) -> dict[str, Any]:
+    if holder is None:
+        return {}
+    _, own, held = race.results()[:, 0].tolist()
+    return {"rival": holder.route.label, "over_rival": round(held / own, 2)}
 
 
 def _rank(route: Route, rivals: Collection[Route]) -> tuple[bool, float]:

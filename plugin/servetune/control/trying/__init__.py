@@ -1,0 +1,1 @@
+"""`servetune try`: what clients will see of an archive, found on a private TorchServe."""

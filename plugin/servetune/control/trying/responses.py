@@ -1,0 +1,92 @@
+"""Whether two responses say the same: numbers within a tolerance, and all else exactly."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+TOLERANCE = 0.05
+
+
+class Difference(NamedTuple):
+    where: str
+    before: str
+    after: str
+
+    @property
+    def place(self) -> str:
+        return f" in {self.where}" if self.where else ""
+
+
+def difference(before: bytes, after: bytes, tolerance: float = TOLERANCE) -> Difference | None:
+    """The first one. A body that is no JSON must be the same, byte for byte."""
+    if before == after:
+        return None
+    try:
+        return next(_walk(json.loads(before), json.loads(after), "", tolerance), None)
+    except (ValueError, RecursionError, OverflowError):
+        start = next((i for i, (a, b) in enumerate(zip(before, after)) if a != b), 0)
+        old, new = (
+            _brief(b[max(0, start - 20) :][:400].decode(errors="replace")) for b in (before, after)
+        )
+        return Difference("", old, new)
+
+
+def _walk(old: Any, new: Any, where: str, tolerance: float) -> Iterator[Difference]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        if old.keys() != new.keys() or _leader(old) != _leader(new):
+            yield Difference(where, _brief(list(old)), _brief(list(new)))
+        else:
+            for key in old:
+                yield from _walk(old[key], new[key], f"{where}.{key}".lstrip("."), tolerance)
+    elif isinstance(old, list) and isinstance(new, list):
+        if len(old) != len(new):
+            yield Difference(where, f"{len(old)} items", f"{len(new)} items")
+        elif _are_reals(*old, *new) and len(old) > 1:
+            if not _is_near(old, new, tolerance):
+                at = max(range(len(old)), key=lambda at: _gap(old[at], new[at]))
+                yield Difference(f"{where}[{at}]", _brief(old[at]), _brief(new[at]))
+        else:
+            for at, pair in enumerate(zip(old, new)):
+                yield from _walk(*pair, f"{where}[{at}]", tolerance)
+    elif _are_reals(old, new):
+        if _gap(old, new) > tolerance * max(1.0, _size(old)):
+            yield Difference(where, _brief(old), _brief(new))
+    elif old != new or type(old) is not type(new):
+        yield Difference(where, _brief(old), _brief(new))
+
+
+def _are_reals(*values: object) -> bool:
+    """Whole numbers alone are labels, ids or counts."""
+    kinds = set(map(type, values))
+    return float in kinds and kinds <= {int, float}
+
+
+def _leader(scores: dict[str, Any]) -> str | None:
+    """Where the keys are labels with their probabilities, as in the stock classifier's reply."""
+    values = list(scores.values())
+    if _are_reals(*values) and min(values) >= 0 and sum(values) <= 1.001:
+        return max(scores, key=scores.__getitem__)
+    return None
+
+
+def _gap(old: float, new: float) -> float:
+    if math.isfinite(old) and math.isfinite(new):
+        return abs(old - new)
+    return 0.0 if repr(old) == repr(new) else math.inf
+
+
+def _size(value: float) -> float:
+    return abs(value) if math.isfinite(value) else 0.0
+
+
+def _is_near(old: list[float], new: list[float], tolerance: float) -> bool:
+    """A vector is judged by its own length, since an embedding's numbers are all small."""
+    return math.hypot(*map(_gap, old, new)) <= tolerance * math.hypot(*map(_size, old))
+
+
+def _brief(value: object) -> str:
+    text = f"{value:.4g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 120 else f"{text[:117]}..."
