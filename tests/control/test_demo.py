@@ -55,7 +55,7 @@ def test_the_demo_tunes_compares_reports_and_leaves_no_process(model, tmp_path):
     ("options", "words"),
     [
         (["--set", "precision=int8"], "Did you mean precisions"),
-        (["--traffic", "{tmp}/few.txt"], "--set min_samples=2"),
+        (["--traffic", "{tmp}/few.txt"], "2 distinct, where 300"),
         (["--traffic", "{tmp}/missing.txt"], "No such file"),
         (["--keep", "{tmp}"], "is not empty"),
         (["--model", "{tmp}/missing"], "is not a folder"),

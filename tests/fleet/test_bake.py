@@ -98,8 +98,9 @@ def test_elsewhere_it_serves_once_live_calls_have_checked_it(
     assert worker.check() != "original" and not worker.jobs
     if usable_store:
         assert "baked engine" not in worker.status()["why"] and not samples(worker)
-        assert baked(mode="frozen", **settings).check() != "original"
-        worker.order(operations.rollback)
+        second = baked(mode="frozen", **settings)
+        assert second.check() != "original"
+        worker.order(operations.rollback, others=[second])
         see_through(worker)
         assert worker.check() == "original"
 

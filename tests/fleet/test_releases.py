@@ -101,11 +101,13 @@ def test_a_route_under_the_released_id_serves_only_its_own_release(tuned, rig, u
 
     assert from_archive("one").check() == engine
     upgrade()
-    for worker in (tuned(), from_archive("two")):
-        assert worker.check() == "original" and worker.jobs
-        assert f"built with {earlier}" in worker.status()["why"]
-        with pytest.raises(Conflict, match="none to reload"):
-            operations.reload("m", worker.home)
+    worker = tuned()
+    assert worker.check() == "original" and worker.jobs
+    assert f"built with {earlier}" in worker.status()["why"]
+    with pytest.raises(Conflict, match="none to reload"):
+        operations.reload("m", worker.home)
+    checked = from_archive("two")
+    assert checked.check() not in ("original", engine) and release(checked) == LATER
 
 
 @pytest.fixture

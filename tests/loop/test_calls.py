@@ -251,6 +251,7 @@ def test_an_engine_that_is_not_faster_is_not_adopted(rig):
     worker.send()
     status = worker.build()
     assert status["engine"] is None and "1000 is needed" in status["why"]
-    assert [c["verdict"] for c in candidates(status).values()] == ["pass", "skipped"]
+    slow = {label: c["too_slow"] for label, c in candidates(status).items()}
+    assert slow == {"fp32": True, "fp16": False, "fp32+parts": True}
     worker.send(300)
     assert not worker.jobs

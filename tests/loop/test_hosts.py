@@ -65,7 +65,7 @@ def test_requests_in_two_threads_do_not_mix(tuned):
             for _ in range(calls):
                 worker.model(*args, **kwargs)
             both_inside.wait(60)
-            return told, [speedup for _, _, speedup in board.own.get().laps or ()]
+            return told, [lap.speedup for lap in board.own.get().laps or ()]
 
     def expected(calls):
         return [engine] * calls, [state.live.loaded.route.speedup] * calls
@@ -77,7 +77,7 @@ def test_requests_in_two_threads_do_not_mix(tuned):
 
 
 @pytest.mark.parametrize("explain", [False, True])
-def test_a_handlers_own_thread_gets_the_header_and_the_bypass(tuned, explain):
+def test_a_handlers_own_thread_gets_the_header_and_the_bypass(tuned, monkeypatch, explain):
     worker, headers = tuned(), {}
     engine, (args, kwargs) = worker.check(), worker.make_call()
 
@@ -85,8 +85,10 @@ def test_a_handlers_own_thread_gets_the_header_and_the_bypass(tuned, explain):
         with ThreadPoolExecutor(1) as pool:
             return [pool.submit(torch.no_grad()(worker.model), *args, **kwargs).result()]
 
-    handler = object.__new__(TunedHandler)
-    handler.tuner, handler._user = worker.tuner, SimpleNamespace(handle=handle)
+    monkeypatch.setattr(worker.tuner, "start", lambda: None)
+    loaded = SimpleNamespace(handle=handle), worker.tuner
+    monkeypatch.setattr(TunedHandler, "_load", lambda *_: loaded)
+    handler = TunedHandler(None)
     request = SimpleNamespace(
         get_request_property={"explain": str(explain)}.get,
         add_response_property=headers.__setitem__,

@@ -73,8 +73,7 @@ def test_a_slow_candidate_is_called_so_and_a_refusal_has_a_remedy_a_log_and_a_st
 
 
 def test_a_workers_own_refusal_is_in_the_log_that_the_status_names(rig):
-    worker = rig("Text")
-    worker.model.register_forward_hook(lambda *_: None)
+    worker = rig("Hooked")
     worker.send(5)
     status = worker.status()
     assert status["log"] in status["why"] and "hook" in Path(status["log"]).read_text()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import textwrap
 
 from rich.console import Console
@@ -13,11 +14,12 @@ def new_console(*, stderr: bool = False) -> Console:
 
 
 def say(console: Console, text: str, hanging: int = 0, style: str | None = None) -> None:
-    """Wrapped between words only, so that a path can be copied, and with no control character."""
+    """With no control character. It is wrapped only between words, and not for a pipe."""
     shown = "".join(c if c.isprintable() else " " if c.isspace() else ascii(c)[1:-1] for c in text)
+    has_width = console.is_terminal or "COLUMNS" in os.environ
     lines = textwrap.wrap(
         shown,
-        min(console.width, 200),
+        console.width if has_width else len(shown) + 1,
         subsequent_indent=" " * hanging,
         break_long_words=False,
         break_on_hyphens=False,

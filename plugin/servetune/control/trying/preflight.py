@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Sequence
 
 from servetune.control.trying.bench import PLAIN, Bench
@@ -12,6 +13,7 @@ from servetune.errors import ServeTuneError
 from servetune.hosts.torchserve.client import Reply
 
 _TRIED = 8
+_LOGGING = 0.5  # seconds by which the log may be behind a reply
 
 
 def accepted(bench: Bench, bodies: Sequence[Body]) -> list[Body]:
@@ -20,19 +22,19 @@ def accepted(bench: Bench, bodies: Sequence[Body]) -> list[Body]:
     TorchServe decodes text and JSON for the handler, and many handlers want to do that themselves.
     """
     spread = slice(None, None, max(1, len(bodies) // _TRIED))
-    refusals = []
+    refusals: dict[str, str] = {}
     as_bytes = [body._replace(kind=BYTES) for body in bodies]
     for form in dict.fromkeys((tuple(bodies), tuple(as_bytes))):
         replies = [(body, bench.ask(PLAIN, body)) for body in form[spread]]
         refused = [(body, reply) for body, reply in replies if reply.status != 200]
         if 2 * len(refused) < len(replies):
             return list(form)
-        refusals.append((len(refused), len(replies), *refused[0], _raised(bench)))
-    count, total, body, reply, raised = refusals[0]
+        body, reply = refused[0]
+        answer = f"{said(reply)}{_raised(bench) if reply.status >= 500 else ''}"
+        refusals.setdefault(answer, f"To {body.source}, sent as {body.kind}, it answered {answer}")
     raise ServeTuneError(
-        f"The plain archive refuses {count} of the first {total} requests that were tried, so "
-        f"nothing was tuned. To {body.source}, sent as {body.kind}, it answered {said(reply)}"
-        f"{raised} Give --requests bodies as its clients send them."
+        f"The plain archive refuses {len(refused)} of {len(replies)} requests, so nothing was "
+        f"tuned. {' '.join(refusals.values())} Give --requests bodies as its clients send them."
     )
 
 
@@ -42,6 +44,7 @@ def said(reply: Reply) -> str:
 
 def _raised(bench: Bench) -> str:
     """TorchServe tells the client only that the prediction failed."""
+    time.sleep(_LOGGING)
     errors = re.findall(r"MODEL_LOG - ([\w.]*(?:Error|Exception)\b.*)", bench.server.log())
     return f" The handler raised {errors[-1][:200].rstrip('.')}." if errors else ""
 

@@ -67,7 +67,7 @@ def _are_reals(*values: object) -> bool:
 def _leader(scores: dict[str, Any]) -> str | None:
     """Where the keys are labels with their probabilities, as in the stock classifier's reply."""
     values = list(scores.values())
-    if _are_reals(*values) and min(values) >= 0 and sum(values) <= 1.001:
+    if len(values) > 1 and _are_reals(*values) and min(values) >= 0 and sum(values) <= 1.001:
         return max(scores, key=scores.__getitem__)
     return None
 
