@@ -38,7 +38,7 @@ def test_the_demo_tunes_compares_reports_and_leaves_no_process(model, tmp_path):
         r"Median +[\d.]+ ms +[\d.]+ ms",
         r"Accuracy on the file's labels: (\S+)% before, \1% after",
         r"answered 100.0% of the requests",
-        r"Responses changed: 0 of 100",
+        r"Changed: 0 of 100 responses",
         r"Failed requests: 0",
     ):
         assert re.search(line, output), output

@@ -92,6 +92,7 @@ def changed(before, after):
         ({"label": "a", "score": 0.9}, {"score": 0.93, "label": "a"}, None),
         ({"label": "a", "score": 0.9}, {"label": "b", "score": 0.9}, "label"),
         ({"label": "a", "score": 0.9}, {"label": "a", "score": 0.7}, "score"),
+        ({"score": 0.9, "label": "a"}, {"score": 0.5, "label": "b"}, "label"),
         ({"class": 100}, {"class": 101}, "class"),
         ([1000, 2000], [1000, 2001], "[1]"),
         ({"cat": 0.41, "dog": 0.4}, {"cat": 0.4, "dog": 0.41}, ""),

@@ -71,6 +71,7 @@ class Outcome:
     def document(self) -> dict[str, Any]:
         before, after = self.before.figures(), self.after.figures()
         changed = [(pair.body, pair.change) for pair in self.pairs if pair.change]
+        changed.sort(key=lambda found: found[1].numeric)
         notes = list(self.notes)
         for body, reply in list(self.refused.items())[:1]:
             notes.append(
@@ -88,6 +89,7 @@ class Outcome:
             "after": after,
             "stages_ms": self.after.stages(),
             "changed": round(len(changed) / len(self.pairs), 4),
+            "changed_labels": round(sum(not c.numeric for _, c in changed) / len(self.pairs), 4),
             "examples": [{"request": b.shown, **c._asdict()} for b, c in changed[:_EXAMPLES]],
             "engine": self.status["engine"],
             "engine_share": self.after.engine_share(),

@@ -14,6 +14,8 @@ class Difference(NamedTuple):
     where: str
     before: str
     after: str
+    numeric: bool = False
+    """Whether only a number has moved, and no label, text or structure has changed."""
 
     @property
     def place(self) -> str:
@@ -21,11 +23,15 @@ class Difference(NamedTuple):
 
 
 def difference(before: bytes, after: bytes, tolerance: float = TOLERANCE) -> Difference | None:
-    """The first one. A body that is no JSON must be the same, byte for byte."""
+    """The first of the graver kind. A body that is no JSON must be the same, byte for byte."""
     if before == after:
         return None
     try:
-        return next(_walk(json.loads(before), json.loads(after), "", tolerance), None)
+        return min(
+            _walk(json.loads(before), json.loads(after), "", tolerance),
+            key=lambda d: d.numeric,
+            default=None,
+        )
     except (ValueError, RecursionError, OverflowError):
         start = next((i for i, (a, b) in enumerate(zip(before, after)) if a != b), 0)
         old, new = (
@@ -36,8 +42,11 @@ def difference(before: bytes, after: bytes, tolerance: float = TOLERANCE) -> Dif
 
 def _walk(old: Any, new: Any, where: str, tolerance: float) -> Iterator[Difference]:
     if isinstance(old, dict) and isinstance(new, dict):
-        if old.keys() != new.keys() or _leader(old) != _leader(new):
-            yield Difference(where, _brief(list(old)), _brief(list(new)))
+        if (leader := _leader(old)) and (other := _leader(new)) and leader != other:
+            yield Difference(where, f"{_brief(leader)} leads", f"{_brief(other)} leads")
+        elif old.keys() != new.keys():
+            lost, gained = ([key for key in a if key not in b] for a, b in ((old, new), (new, old)))
+            yield Difference(where, f"with {_brief(lost)}", f"with {_brief(gained)}")
         else:
             for key in old:
                 yield from _walk(old[key], new[key], f"{where}.{key}".lstrip("."), tolerance)
@@ -47,13 +56,13 @@ def _walk(old: Any, new: Any, where: str, tolerance: float) -> Iterator[Differen
         elif _are_reals(*old, *new) and len(old) > 1:
             if not _is_near(old, new, tolerance):
                 at = max(range(len(old)), key=lambda at: _gap(old[at], new[at]))
-                yield Difference(f"{where}[{at}]", _brief(old[at]), _brief(new[at]))
+                yield Difference(f"{where}[{at}]", _brief(old[at]), _brief(new[at]), numeric=True)
         else:
             for at, pair in enumerate(zip(old, new)):
                 yield from _walk(*pair, f"{where}[{at}]", tolerance)
     elif _are_reals(old, new):
         if _gap(old, new) > tolerance * max(1.0, _size(old)):
-            yield Difference(where, _brief(old), _brief(new))
+            yield Difference(where, _brief(old), _brief(new), numeric=True)
     elif old != new or type(old) is not type(new):
         yield Difference(where, _brief(old), _brief(new))
 

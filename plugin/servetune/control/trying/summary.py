@@ -85,9 +85,13 @@ def _print_times(console: Console, found: Mapping[str, Any]) -> None:
 
 
 def _print_changes(console: Console, found: Mapping[str, Any]) -> None:
-    count = round(found["changed"] * found["compared"])
+    count, grave = (round(found[key] * found["compared"]) for key in ("changed", "changed_labels"))
+    kinds = f": {grave} in a label or text, {count - grave} in numbers" if count else ""
     console.print()
-    say(console, f"Responses changed: {count} of {found['compared']:,} ({found['changed']:.1%}).")
+    say(
+        console,
+        f"Changed: {count} of {found['compared']:,} responses ({found['changed']:.1%}){kinds}.",
+    )
     for example in found["examples"]:
         request = example["request"]
         say(console, f"  {request if len(request) <= 76 else request[:73] + '...'}", hanging=2)
