@@ -8,7 +8,7 @@ export OPENVINO_TELEMETRY_OPTOUT := 1
 .PHONY: help setup demo test test-all test-oldest lint soak
 
 help:
-	@echo "make demo         tune a pretrained model in a real TorchServe"
+	@echo "make demo         run servetune try on a pretrained model"
 	@echo "make test         run the tests, but for the slow ones"
 	@echo "make test-all     run those, and then the slow ones"
 	@echo "make test-oldest  test the main loop, tracing and tune() on Python 3.9 with torch 2.4"
