@@ -27,6 +27,7 @@ def read(tmp_path, name, content):
     [
         ("r.jsonl", LINES),
         ("R.JSONL", f"\ufeff\r\n{LINES}\n\n".replace("\n", "\r\n")),
+        ("r.jsonl", f"# exported\n{LINES}\n  // the end"),
         ("r.txt", LINES.encode("utf-16")),
         ("requests", f"{LINES}\n{LINES}"),
         ("r.json", json.dumps(ROWS, indent=2)),
@@ -81,6 +82,10 @@ def test_no_request_is_both_tuned_on_and_compared_on(count):
     assert sorted([*seen, *unseen]) == sorted(every) and 5 <= len(unseen) <= min(500, len(seen))
 
 
+def ranked(**scores):
+    return [{"label": label, "score": score} for label, score in scores.items()]
+
+
 def changed(before, after):
     found = difference(json.dumps(before).encode(), json.dumps(after).encode())
     return found and found.where
@@ -99,6 +104,9 @@ def changed(before, after):
         ([{"box": [0, 100.0, 50.0]}], [{"box": [0.5, 101.0, 50.0]}], None),
         ([[0.01, -0.01]], [[-0.01, 0.01]], "[0][0]"),
         ([{"a": 1}], [], ""),
+        (ranked(a=0.9, b=0.501, c=0.5), ranked(a=0.9, c=0.501, b=0.5), None),
+        (ranked(a=0.9, b=0.7, c=0.5), ranked(a=0.9, c=0.7, b=0.5), "[1].label"),
+        (ranked(a=0.5, b=0.9, c=0.5), ranked(c=0.5, b=0.9, a=0.5), "[0].label"),
         ([1.0, math.nan], [1.001, math.nan], None),
         ({"x": 1.0}, {"x": math.nan}, "x"),
         ({"x": math.inf}, {"x": 1.0}, "x"),

@@ -14,6 +14,7 @@ from library.toys import FLOAT, node
 from servetune import CalibrationSet, ServeTuneError, backends, build_engine, collect_ranges
 from servetune.backends.onnx import graph
 from servetune.backends.onnx import quantizing as onnxruntime
+from servetune.backends.onnx.session import Session
 from servetune.backends.tensorrt import convert as tensorrt
 from servetune.backends.tensorrt.library import is_rtx
 from servetune.tuning.calibration.cache import ranges_from_scales, scales_from_ranges
@@ -75,6 +76,18 @@ def test_a_cpu_that_saturates_gets_seven_bit_weights(mlp, out, monkeypatch, stat
     onnxruntime.convert(mlp, out, "int8", ranges=collect_ranges(mlp, [X]) if static else None)
     stored = [numpy_helper.to_array(tensor) for tensor in onnx.load(out).graph.initializer]
     assert {np.abs(w).max() for w in stored if w.dtype == np.int8 and w.ndim == 2} == {64}
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_eight_bit_weights_from_another_cpu_do_not_overflow_in_a_worker(out, monkeypatch, static):
+    io = {"x": (FLOAT, ["n", 64])}, {"y": (FLOAT, ["n", 64])}
+    weights, feed = {"w": np.ones((64, 64), np.float32)}, {"x": np.ones((4, 64), np.float32)}
+    model = toys.save(out.parent.parent / "m.onnx", [node("MatMul", "x w", "y")], *io, weights)
+    monkeypatch.setattr(onnxruntime, "saturates", lambda: False)
+    onnxruntime.convert(
+        model, out, "int8", ranges=collect_ranges(model, [feed]) if static else None
+    )
+    np.testing.assert_allclose(Session(out, 1).run([feed["x"]])[0], 64, rtol=0.02)
 
 
 @pytest.mark.parametrize(

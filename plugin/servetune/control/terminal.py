@@ -16,6 +16,7 @@ def new_console(*, stderr: bool = False) -> Console:
 def say(console: Console, text: str, hanging: int = 0, style: str | None = None) -> None:
     """With no control character. It is wrapped only between words, and not for a pipe."""
     shown = "".join(c if c.isprintable() else " " if c.isspace() else ascii(c)[1:-1] for c in text)
+    shown = shown.encode(console.encoding, "backslashreplace").decode(console.encoding)
     has_width = console.is_terminal or "COLUMNS" in os.environ
     lines = textwrap.wrap(
         shown,

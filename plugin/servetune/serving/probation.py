@@ -129,7 +129,9 @@ class _Trial:
             reading: max(error, route.margin_errors.get(reading, 0.0))
             for reading, error in self._evidence.errors.items()
         }
-        return route.but(original_ms=original_ms, engine_ms=engine_ms, margin_errors=errors)
+        if original_ms < route.speedup * engine_ms:  # among requests, the slower one loses more
+            route = route.but(original_ms=original_ms, engine_ms=engine_ms)
+        return route.but(margin_errors=errors)
 
     def _add(self, call: Capture) -> None:
         expected = self.loaded.route.outputs

@@ -132,6 +132,7 @@ def _is_container(line: str) -> bool:
 
 def _values(text: str, path: Path) -> Iterator[tuple[str, object]]:
     """One after another, each on one line or spread over several."""
+    text = re.sub(r"(?m)^[ \t]*(#|//).*", "", text)
     start, line, end = re.compile(r"[^\s,]"), 1, 0
     while found := start.search(text, end):
         line += text.count("\n", end, found.start())

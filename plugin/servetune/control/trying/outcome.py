@@ -104,7 +104,8 @@ class Outcome:
         """What the build ended with. The status's own figures are of the requests recorded."""
         builds = self.status["builds"]
         if self.status["engine"] and builds:
-            return str(builds[-1]["reason"])
+            reason: str = builds[-1]["reason"]
+            return reason + " More requests may decide it." * (" is undecided: " in reason)
         return str(self.status["why"]).partition(" Log: ")[0]
 
     def faults(self, min_speedup: float | None, bake: Path | None) -> list[str]:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 TOLERANCE = 0.05
 
+_FEWEST_RANKED, _FURTHEST_MOVE = 3, 50
+
 
 class Difference(NamedTuple):
     where: str
@@ -58,6 +60,8 @@ def _walk(old: Any, new: Any, where: str, tolerance: float) -> Iterator[Differen
                 at = max(range(len(old)), key=lambda at: _gap(old[at], new[at]))
                 yield Difference(f"{where}[{at}]", _brief(old[at]), _brief(new[at]), numeric=True)
         else:
+            if _is_ranking(old) and _is_ranking(new):
+                new = _matched(old, new, tolerance)
             for at, pair in enumerate(zip(old, new)):
                 yield from _walk(*pair, f"{where}[{at}]", tolerance)
     elif _are_reals(old, new):
@@ -65,6 +69,24 @@ def _walk(old: Any, new: Any, where: str, tolerance: float) -> Iterator[Differen
             yield Difference(where, _brief(old), _brief(new), numeric=True)
     elif old != new or type(old) is not type(new):
         yield Difference(where, _brief(old), _brief(new))
+
+
+def _is_ranking(items: list[Any]) -> bool:
+    """Of things by a falling score, such as detections, of which near equals may swap places."""
+    if len(items) < _FEWEST_RANKED or not all(isinstance(item, dict) for item in items):
+        return False
+    columns = ([item.get(key) for item in items] for key in items[0])
+    return any(_are_reals(*scores) and scores == sorted(scores, reverse=True) for scores in columns)
+
+
+def _matched(old: list[Any], new: list[Any], tolerance: float) -> list[Any]:
+    """`new`, with each item moved up to the place of an old one that it equals."""
+    new = list(new)
+    for at, item in enumerate(old):
+        near = range(at, min(len(new), at + _FURTHEST_MOVE))
+        other = next((i for i in near if not any(_walk(item, new[i], "", tolerance))), at)
+        new.insert(at, new.pop(other))
+    return new
 
 
 def _are_reals(*values: object) -> bool:

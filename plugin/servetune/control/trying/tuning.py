@@ -34,13 +34,16 @@ class Tuning:
         self, bodies: Sequence[Body], most_rows: int, largest_batch: int
     ) -> list[tuple[Body, Reply]]:
         """With batching, in waves of every size up to the largest. Returns those that failed."""
+        first = self._pin()
         self._send(bodies[:_FIRST], 1)
         time.sleep(_SETTLING)
-        self._until(lambda status: status.get("hardware") or status.get("refusals"), _STARTING)
-        with suppress(Conflict):  # It has no module to tune.
-            operations.pin(WRAPPED, ORIGINAL, self._bench.home)
-        # The first come again, in case the modules were found only after them.
-        waiting, sent, looked = iter([*bodies[_FIRST:], *bodies[:_FIRST]]), 0, time.monotonic()
+        # Modules that were found only now have missed those.
+        again = bodies[:_FIRST] if self._pin() != first else ()
+        waiting, sent, looked = (
+            iter([*again, *bodies[_FIRST:]]),
+            _FIRST - len(again),
+            time.monotonic(),
+        )
         for size in itertools.cycle(_waves(largest_batch)):
             if not (wave := list(itertools.islice(waiting, size))):
                 break
@@ -80,6 +83,13 @@ class Tuning:
         if not ended and not status["engine"]:
             raise ServeTuneError(f"No engine was ready in {timeout:g} seconds. Raise --timeout.")
         return status
+
+    def _pin(self) -> str | None:
+        """Returns the worker's id, which is new once it has found other modules."""
+        status = self._until(lambda now: now.get("hardware") or now.get("refusals"), _STARTING)
+        with suppress(Conflict):  # It has no module to tune.
+            operations.pin(WRAPPED, ORIGINAL, self._bench.home)
+        return next((worker["id"] for worker in status["workers"]), None) if status else None
 
     def _send(self, bodies: Sequence[Body], clients: int) -> None:
         replies, seconds = self._bench.together(WRAPPED, bodies, clients)

@@ -25,7 +25,7 @@ from servetune.tuning.shapes.proved import ProvedShapes
 _EXTENSIONS = 3  # of a race whose noise leaves the choice open
 _REMEDIES = {
     "slow": "If that gain is worth having, lower servetune.min_speedup.",
-    "refuse": "Allow more in servetune.precisions, or name a part in servetune.modules.",
+    "refuse": "If such answers will do, widen servetune.gate. Else try other precisions.",
     "failed": "Try another of servetune.backends, or name a part in servetune.modules.",
 }
 
@@ -241,6 +241,7 @@ class Selection(ABC):
         tried = [report for report in self.reports if report.verdict != "skipped"]
         order = "pass", "undecided", "refuse", "failed", "skipped"
         best = min(tried or self.reports, key=lambda r: order.index(r.verdict), default=None)
+        best = next((r for r in tried if r.verdict == "refuse" and not r.too_slow), best)
         detail = f" ({best.label}: {best.reason})" if best else ""
         if best and best.verdict == "failed":
             return "failed", f"Every candidate failed{detail}. {_REMEDIES['failed']}"
