@@ -40,7 +40,7 @@ def _why_no_gpu():
 def pytest_collection_modifyitems(items):
     """The longest files are `slow`, and come first, so that parallel runs end together."""
     longest = ["soak", "architectures", "fleet", "examples", "programs", "old_stores", "try"]
-    longest += ["demo", "sagemaker", "endpoint", "samples_command", "old_surface"]
+    longest += ["generation", "demo", "sagemaker", "endpoint", "samples_command", "old_surface"]
     longest = [f"test_{name}" for name in longest]
     for item in items:
         if item.path.stem in longest:

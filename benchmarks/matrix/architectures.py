@@ -40,6 +40,10 @@ def _single(material: Material, count: int) -> list[Any]:
     return [{"texts": [text]} for text in material.sentences(count)]
 
 
+def _to_translate(material: Material, count: int) -> list[Any]:
+    return [{"texts": [f"translate English to German: {t}"]} for t in material.sentences(count)]
+
+
 def _pairs(material: Material, count: int) -> list[Any]:
     texts = material.sentences(count + 1)
     return [
@@ -189,5 +193,16 @@ GPT2 = Architecture(
         hf.GPT2Config(vocab_size=len(_WORDS), n_embd=32, n_layer=1, n_head=2, **_ENDS)
     ),
     _single,
-    60,
+    400,
+)
+T5 = Architecture(
+    "translation",
+    "google-t5/t5-small",
+    lambda: hf.T5ForConditionalGeneration(
+        hf.T5Config(
+            vocab_size=len(_WORDS), d_model=32, d_ff=64, num_layers=1, decoder_start_token_id=0
+        )
+    ),
+    _to_translate,
+    400,
 )

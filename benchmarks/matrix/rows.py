@@ -14,7 +14,7 @@ import torch
 from huggingface_hub import hf_hub_download
 
 from benchmarks.matrix import detectors, transports
-from benchmarks.matrix.architectures import ARCHITECTURES, GPT2, Architecture
+from benchmarks.matrix.architectures import ARCHITECTURES, GPT2, T5, Architecture
 from benchmarks.matrix.handlers.network import Network
 from benchmarks.matrix.material import Material
 from benchmarks.matrix.row import Row
@@ -227,6 +227,7 @@ ROWS = [
     _style(
         "kserve-batching", "Plain", _BATCHING, transport=transports.kserve, properties=_ENVELOPE
     ),
-    _model("generation", GPT2, tuned=0),
+    _model("generation", GPT2),
+    _model("translation", T5),
     *(_style(name, style, tuned=0) for name, style in _UNHARMED.items()),
 ]

@@ -253,6 +253,8 @@ class Job(Data, extra="allow"):
     """The modules that are a part of a larger one, which works on with their outputs."""
     rest: dict[str, float] = {}
     """By module: what the handler spends outside it, in units of the original's time."""
+    steps: dict[str, float] = {}
+    """By decoding step: how many of them a sequence has."""
     outputs: tuple[str, ...] | None = None
     """The names of the outputs of all the modules, if each has been called."""
     loader: Loader = Loader(function="servetune.hosts.torchserve.user_handler:load")

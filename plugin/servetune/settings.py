@@ -61,6 +61,7 @@ class GateSettings(_Section):
     min_neighbours: Share = 0.97
     max_error: Amount = 0.05
     min_equal: Share = 0.99
+    min_same_sequences: Share = 0.9
     outputs: dict[str, Kind] = {}
     metric: Annotated[str, Field(pattern=_METRIC)] | None = None
     max_metric: Amount = 0.01

@@ -12,13 +12,14 @@ _CLASSES = {
     "tagging": "AutoModelForTokenClassification",
     "answering": "AutoModelForQuestionAnswering",
     "generation": "AutoModelForCausalLM",
+    "translation": "AutoModelForSeq2SeqLM",
     "image": "AutoModelForImageClassification",
     "features": "AutoModel",
     "detection": "AutoModelForObjectDetection",
     "speech": "AutoModelForCTC",
     "transcription": "AutoModelForSpeechSeq2Seq",
 }
-_NEW_TOKENS = {"max_new_tokens": 6, "do_sample": False}
+_NEW_TOKENS = {"generation": 20, "translation": 48, "transcription": 6}
 
 
 class Tasks:
@@ -43,7 +44,7 @@ class Tasks:
         else:
             kind = getattr(transformers, _CLASSES[task])
             self.model = kind.from_pretrained(folder).to(device).eval()
-        if task in ("classification", "tagging", "answering", "generation"):
+        if task in ("classification", "tagging", "answering", "generation", "translation"):
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         if task == "transcription":
             self.extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
@@ -61,10 +62,10 @@ class Tasks:
         if self.task == "sentences":
             return self.encoder.encode(body["texts"]).tolist()
         inputs = {name: tensor.to(self.device) for name, tensor in self.read(body).items()}
-        if self.task in ("generation", "transcription"):
+        if tokens := _NEW_TOKENS.get(self.task):
             if getattr(self.model.generation_config, "is_multilingual", False):
                 inputs["language"] = "en"
-            return self.model.generate(**inputs, **_NEW_TOKENS).tolist()
+            return self.model.generate(**inputs, max_new_tokens=tokens, do_sample=False).tolist()
         found = self.model(**inputs)
         if self.task == "features":
             return found.pooler_output.tolist()

@@ -21,6 +21,7 @@ Metric = Callable[[dict[str, np.ndarray], dict[str, np.ndarray]], float]
 
 METRIC = "metric"
 NEIGHBOURS = "lost_neighbours"
+SEQUENCES = "other_sequences"
 
 _MOST_OUTCOMES = 4096
 
@@ -118,6 +119,13 @@ class Evidence(BaseModel):
                     self.fault = self.fault or f"the metric function returned {value}"
                     return
                 self._tally("", METRIC).add(Cost(value, 2 * abs(value)), typical)
+
+    def sequences(self) -> Tally:
+        """Of greedy outputs, by whether they changed. Once asked for, a verdict needs some."""
+        return self.tallies.setdefault("", {}).setdefault(SEQUENCES, Tally(could_be=1.0))
+
+    def add_sequence(self, same: bool) -> None:
+        self.sequences().add(Cost(float(not same), 1.0))
 
     def share_pools(self, other: Evidence) -> None:
         """Seek neighbours among the other's rows too."""

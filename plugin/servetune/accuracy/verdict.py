@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from servetune.accuracy import outcomes
 from servetune.accuracy.decisions import is_label_reading, output_of
-from servetune.accuracy.evidence import METRIC, NEIGHBOURS, Evidence
+from servetune.accuracy.evidence import METRIC, NEIGHBOURS, SEQUENCES, Evidence
 from servetune.settings import GateSettings
 
 Outcome = Literal["pass", "refuse", "undecided"]
@@ -16,7 +16,7 @@ Outcome = Literal["pass", "refuse", "undecided"]
 RULES = 2
 """Counts the sets of rules that there have been. An engine that passed an earlier one is gated
 again."""
-DECISIVE_ROWS = 1000
+DECISIVE_ROWS, DECISIVE_SEQUENCES = 1000, 100
 SAME = 0.05
 """In standard deviations, the most that a row may be off and still be the same answer."""
 _FEWEST_ROWS = 32
@@ -60,6 +60,7 @@ def _checks(gate: GateSettings) -> dict[str, _Check]:
         "norm_error": _Check("norm_error", _MAX_NORM_ERROR),
         "error": _Check("error", gate.max_error, worst=_WORST_ROW_SLACK * gate.max_error),
         "unequal": _Check("equal", 1 - gate.min_equal, 1, -1),
+        SEQUENCES: _Check("same_sequences", 1 - gate.min_same_sequences, 1, -1),
         METRIC: _Check("metric", gate.max_metric),
     }
 
@@ -113,7 +114,8 @@ def _means(
             name = f"{output}.{check.figure}".lstrip(".")
             figures[name] = check.shown(tally.mean)
             found = f"{name} is {figures[name]:.4g} against a limit of {check.shown(check.limit):g}"
-            low, high = (tally.mean, tally.mean) if decisive else tally.bounds(z)
+            enough = decisive and (measure != SEQUENCES or tally.rows >= DECISIVE_SEQUENCES)
+            low, high = (tally.mean, tally.mean) if enough else tally.bounds(z)
             if tally.worst > check.worst:
                 worst, limit = check.shown(tally.worst), check.shown(check.worst)
                 yield "refuse", f"the worst row's {name} is {worst:.4g}, past {limit:g}"

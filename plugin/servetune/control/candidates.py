@@ -10,6 +10,7 @@ from rich.console import Console
 from servetune.control.terminal import plain_table, say
 
 FIGURES = {
+    "same_sequences": ("higher", "{:.0%} same outputs"),
     "estimated_loss_points": ("lower", "loses {:.2f} points"),
     "cosine": ("higher", "cosine {:.4f}"),
     "error": ("lower", "error {:.2g}"),

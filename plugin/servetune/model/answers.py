@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from servetune.accuracy.evidence import Metric
 from servetune.accuracy.rules import Answer, Squash
 from servetune.errors import Untunable, one_line
+from servetune.model.decoding import DecodingStep
 from servetune.model.structure import to_numpy
 from servetune.settings import GateSettings
 
@@ -49,6 +50,8 @@ def answer(
 def squash_of(module: nn.Module) -> Squash | None:
     """Only transformers' own classes tell: a subclass may have been trained with another loss."""
     kind = type(module)
+    if kind is DecodingStep:
+        return "softmax"
     if problem := _PROBLEMS.get(str(getattr(vars(module).get("config"), "problem_type", None))):
         return problem
     theirs = kind.__module__.startswith("transformers.")

@@ -7,11 +7,13 @@ import torch
 from servetune import backends
 from servetune.errors import Refusal, ServeTuneError, Untunable, one_line
 from servetune.hosting import Host
+from servetune.model.decoding import SUFFIX, decoding_steps
 from servetune.model.discovery import device_of, find_modules
 from servetune.model.watch import Watch
 from servetune.serving.faults import log
 from servetune.serving.interceptor import Interceptor
 from servetune.serving.signature_state import SignatureState
+from servetune.serving.stepper import Stepper
 from servetune.serving.switchboard import Switchboard
 from servetune.settings import Settings
 from servetune.store.store import Home, Store, usual_home
@@ -24,6 +26,8 @@ class Interception:
         self.host, self.board = host, Switchboard(host.serial)
         self.threads = torch.get_num_threads()
         self.interceptors: list[Interceptor] = []
+        self.roots: list[Interceptor] = []
+        """Those of the user's own modules. The others are of their decoding steps."""
         self.refusal: Refusal | None = None
         # Until the settings and SERVETUNE_HOME have been found valid.
         self.settings, self.model = Settings(), Store(home or usual_home()).model(host.name)
@@ -48,8 +52,15 @@ class Interception:
                 Interceptor(path, one, Watch(one, host.reads, host.modeless), device, self.board)
                 for path, one in modules.items()
             ]
-            for interceptor in self.interceptors:
-                interceptor.install()
+            self.roots, steps = list(self.interceptors), decoding_steps(modules)
+            for root in self.roots:
+                if step := steps.get(path := root.path + SUFFIX):
+                    self.interceptors.append(
+                        Interceptor(path, step, root.watch, device, self.board)
+                    )
+                    root.stepper = Stepper(step, self.interceptors[-1], self.board)
+            for root in self.roots:
+                root.install()
         except Exception as error:  # noqa: BLE001 - tuning never fails a request
             self.give_up(error)
 

@@ -26,6 +26,7 @@ from servetune.serving.close_calls import CloseCalls
 from servetune.serving.gradients import differentiable
 from servetune.serving.plain_copies import keep_out
 from servetune.serving.signature_state import Capture, Live, SignatureState, capture, copies
+from servetune.serving.stepper import Stepper
 from servetune.serving.stopwatch import Lap
 from servetune.serving.switchboard import Request, Switchboard
 from servetune.traffic.drift import CLOSE_CALL
@@ -38,6 +39,10 @@ MAX_SIGNATURES = 32
 
 _GRADIENTS = "the handler needs gradients of the module's inputs"
 _TENSORS_ONLY = "Name a part of it that takes only tensors and constants in servetune.modules."
+_STEPS_ONLY = (
+    "Steps are tuned on the CPU, for transformers' own models of up to a billion weights with the "
+    "default cache. For larger ones, use a server made for them, such as vLLM."
+)
 _MOST_FAVOURED = 20  # an odd call is at most this much more likely to get a shadow check
 _MISS_WEIGHT = 16  # a call that was turned away is this much more likely to be recorded
 
@@ -71,6 +76,7 @@ class Interceptor:
         self.passed: defaultdict[str, int] = defaultdict(int)
         """Calls that were given no signature, by reason."""
         self._remedies = dict(REMEDIES)
+        self.stepper: Stepper | None = None
 
     def forked(self) -> None:
         """Start afresh in the child, but for how the module was at first."""
@@ -105,6 +111,9 @@ class Interceptor:
             return self._forward(*args, **kwargs)
         board = self._board
         request = board.own.get(board.shared)
+        stepper = None if args or request.bypass or board.off else self.stepper
+        if stepper and (result := stepper.answer(self._forward, kwargs)) is not None:
+            return result
         if board.take_turns:
             with IN_REQUEST:
                 return self._answer(request, args, kwargs)
@@ -201,7 +210,10 @@ class Interceptor:
     ) -> SignatureState | str:
         leaves = [leaf for _, leaf in structure.leaves(arguments)]
         devices = {leaf[3] for leaf in leaves if leaf[0] == structure.TENSOR}
-        if kind := structure.opaque(arguments):
+        if (kind := structure.opaque(arguments)) and kind.endswith("Cache"):
+            reason = f"a call with a {kind} that is no decoding step of one token"
+            return self._refuse(reason, _STEPS_ONLY)
+        if kind:
             reason = f"the module is called with a {kind}, which is no tensor or constant"
             return self._refuse(reason, _TENSORS_ONLY)
         if not devices:

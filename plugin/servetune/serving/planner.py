@@ -10,6 +10,7 @@ import uuid
 
 from servetune import policy
 from servetune.errors import Damaged
+from servetune.model.decoding import SUFFIX
 from servetune.model.discovery import weights
 from servetune.serving.faults import log
 from servetune.serving.interception import Interception
@@ -29,7 +30,7 @@ class Planner:
     ) -> None:
         self._worker, self._target = worker, target
         self._recorders, self._launcher = recorders, launcher
-        self._vocabulary = Vocabulary([i.module for i in worker.interceptors], worker.host.folder)
+        self._vocabulary = Vocabulary([i.module for i in worker.roots], worker.host.folder)
         self._seeded = False
         self.why = "Starting."
         """What the worker waits for."""
@@ -77,13 +78,14 @@ class Planner:
             hardware=target.hardware,
             weights=target.weights,
             copied=worker.host.sends_copies,
-            weight_bytes=sum(t.nbytes for i in worker.interceptors for t in weights(i.module)),
+            weight_bytes=sum(t.nbytes for i in worker.roots for t in weights(i.module)),
             device=str(worker.device),
             settings=worker.settings,
             threads=worker.threads,
             busiest=tuple(recorder.state.id for recorder in self._recorders.all),
             inner=worker.inner,
             rest=worker.board.stopwatch.rest(),
+            steps={i.path + SUFFIX: i.stepper.steps_a_sequence for i in worker.roots if i.stepper},
             outputs=self._recorders.output_names({i.path for i in worker.interceptors}),
             loader=worker.host.loader,
             model_dir=str(worker.host.folder or ""),

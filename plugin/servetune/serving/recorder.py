@@ -13,6 +13,7 @@ from servetune.data import digest
 from servetune.errors import Refusal
 from servetune.model.answers import answer
 from servetune.model.decisions import Decisions
+from servetune.model.decoding import SUFFIX
 from servetune.model.structure import has_words, opaque, output_names, structure_id, to_numpy
 from servetune.policy import Drift, Traffic
 from servetune.serving.signature_state import (
@@ -37,6 +38,9 @@ from servetune.traffic.rows import find_mask, is_batched, row_hashes
 _REPETITIVE_ROOM = 8  # calls copied in a step while nearly all are repeats
 _WORD_CALLS = 20  # before a signature with words in it is stored: a word may be a user's text
 _FRESH_ROWS = 1500  # recorded without thinning after a drift: enough for a decisive gate
+_STEP_SHARE = (
+    0.25  # of decoding steps: those of one sequence are too alike to count as so many rows
+)
 _PROBE_BYTES = 32 * 2**20
 _RETURNS_TENSORS = "Name a part of it that returns tensors in servetune.modules."
 _SLACK = 0.02  # of the caps, by which the sample may pass them before it is sorted again
@@ -168,6 +172,8 @@ class Recorder:
         gap = reservoir.priority(time.time(), 1 / math.e) - self._threshold
         wants_all = self._wants_all() or state.witnessed is not None
         state.least_draw = 0.0 if wants_all else math.exp(-math.exp(min(gap, 50)))
+        if state.signature.module.endswith(SUFFIX) and state.witnessed is None:
+            state.least_draw = max(state.least_draw, 1 - _STEP_SHARE)
         if now - self._counted > pace.counts:
             self.write_counts()
 

@@ -33,7 +33,7 @@ class Target:
     """Making one reads every weight. Raises ServeTuneError if the device has no backend."""
 
     def __init__(self, worker: Interception) -> None:
-        model, interceptors, device = worker.model, worker.interceptors, worker.device
+        model, interceptors, device = worker.model, worker.roots, worker.device
         model_dir, settings = worker.host.folder, worker.settings
         machine, self.hardware = identity.hardware_of(device, settings.backends)
         if device.type == "cuda":

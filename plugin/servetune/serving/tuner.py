@@ -145,9 +145,9 @@ class Tuner(Interception):
                 self._planner.step()
             if self._every(_INSPECT_EVERY, "inspect"):
                 with border("watching the module"):
-                    for interceptor in self.interceptors:
+                    for interceptor in self.roots:
                         interceptor.watch.inspect()
-                    modules = [i.module for i in self.interceptors]
+                    modules = [i.module for i in self.roots]
                     self._replaced = not holds_any(self.host.roots, modules)
             if self._every(_COLLECT_EVERY, "collect"):
                 with border("collecting old files"):

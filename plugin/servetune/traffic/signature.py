@@ -7,6 +7,8 @@ from typing import Any
 
 from servetune.data import Data, digest
 
+_MOST_SHOWN = 8
+
 
 class Signature(Data):
     """A module's argument structure, dtypes, ranks, non-tensor values and autocast state."""
@@ -23,4 +25,7 @@ class Signature(Data):
         return digest(self.module, json.dumps(self.arguments), self.names, self.autocast)
 
     def __str__(self) -> str:
-        return f"{self.module}({', '.join(self.names)})"
+        names = self.names
+        if len(names) > _MOST_SHOWN:  # as with a cache, which has two for each layer
+            names = tuple(dict.fromkeys(name.partition(".")[0] for name in names))
+        return f"{self.module}({', '.join(names)})"

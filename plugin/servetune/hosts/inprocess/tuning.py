@@ -56,7 +56,7 @@ class Tuning:
         with _lock:
             tuner, self._tuner = self._tuner, None
             if tuner:
-                for interceptor in tuner.interceptors:
+                for interceptor in tuner.roots:
                     interceptor.remove()
                 tuner.stop(6 * process.PATIENCE)
                 process.tuners.remove(tuner)

@@ -61,7 +61,7 @@ class ModuleSearch:
         if calls != self._calls:
             self._calls, self._seen = calls, None
             return
-        held, watches = self._held(tuner), [i.watch for i in tuner.interceptors]
+        held, watches = self._held(tuner), [i.watch for i in tuner.roots]
         if (seen := (held, [watch.epoch for watch in watches])) != self._seen:
             self._seen, self._since = seen, self.requests
         changed = watches and all(w.check() not in (None, HOOKED, TRAINING) for w in watches)
@@ -78,7 +78,7 @@ class ModuleSearch:
         named = tuner.settings.modules and tuner.host.settings is self._first.settings
         if named or tuner.heartbeat.calls or tuner.heartbeat.engine:
             return ()
-        children = [path for i in tuner.interceptors for path in _children(i.path, i.module)]
+        children = [path for i in tuner.roots for path in _children(i.path, i.module)]
         return tuple(children) if len(children) <= _MOST_CHILDREN else ()
 
     def _with_copies(self) -> Host:
@@ -101,7 +101,7 @@ class ModuleSearch:
         def change() -> None:
             try:
                 host = make_host()
-                for interceptor in old.interceptors:
+                for interceptor in old.roots:
                     interceptor.remove()
                 old.stop(_PATIENCE)
                 self._follow(new := Tuner(host))

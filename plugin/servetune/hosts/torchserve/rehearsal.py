@@ -80,9 +80,9 @@ def _load(folder: Path) -> Iterator[Finding]:
         return
     yield Finding(SUBJECT, "ok", f"{name} loads")
     worker = Interception(host_of(context, roots), folder / "unused-store")
-    refusals = [i.refusal(why) for i in worker.interceptors if (why := i.watch.check())]
+    refusals = [i.refusal(why) for i in worker.roots if (why := i.watch.check())]
     for refusal in filter(None, (worker.refusal, *refusals)):
         yield Finding("Modules", "warning", refusal.what, refusal.remedy)
     if worker.interceptors and not refusals:
-        paths = ", ".join(i.path for i in worker.interceptors)
+        paths = ", ".join(i.path for i in worker.roots)
         yield Finding("Modules", "ok", f"{paths}, on {worker.device}")

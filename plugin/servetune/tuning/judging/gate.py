@@ -24,6 +24,7 @@ from servetune.settings import GateSettings
 from servetune.store.manifests import Route
 from servetune.traffic.drift import NOT_FINITE
 from servetune.traffic.layout import Shapes, Sizes
+from servetune.tuning.judging.sequences import add_sequences
 from servetune.tuning.original.samples import Call, Samples
 from servetune.tuning.shapes.proved import ProvedShapes
 
@@ -102,6 +103,11 @@ class Gate:
             self._add_typical(route, exam, enough)
             if enough > QUICK_ROWS and self._judge(route, exam).outcome != "refuse":
                 self._add_favoured(route, exam)
+                if route.route.precision != "fp32":
+                    verdict_now = functools.partial(self._judge, route, exam)
+                    add_sequences(
+                        self.samples, route, exam.evidence, exam.judged, verdict_now, as_served
+                    )
         finally:
             route.meter = None
         verdict = self._judge(route, exam)

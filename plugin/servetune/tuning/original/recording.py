@@ -28,6 +28,7 @@ from servetune.tuning.shapes.resize import tiled
 from servetune.versions import zip_equal
 
 _REPRODUCED = 4
+_UNCOUNTED_STEPS = 64
 _BATCHED = 0.02  # of the calls
 _NOT_REPRODUCED = (
     "The module that a fresh initialize gives does not reproduce the recorded answers, so an "
@@ -79,6 +80,7 @@ class Recording(Samples):
             raise ServeTuneError("No recorded sample could be read. Recording goes on.")
         sound, self.screen = screened(calls)
         super().__init__(original, sound, job.settings.max_sample_bytes)
+        self.steps = job.steps.get(original.signature.module) or _UNCOUNTED_STEPS
         self.absurd_share = 1 - len(sound) / len(calls)
 
         cheap = sorted(self.calls, key=lambda call: call.entry.size)[: len(self.calls) // 2 + 1]

@@ -57,6 +57,8 @@ class Call:
 class Samples:
     outputs: Outputs
     """Set by whoever makes one, with `describe_outputs`; and then each call's hashes."""
+    steps = 0.0
+    """If the calls are decoding steps, how many a sequence has."""
 
     def __init__(self, original: Reference, calls: list[Call], room: int) -> None:
         """Up to `room` bytes of the original's answers are kept."""

@@ -1,0 +1,125 @@
+"""`generate`, whose decoding steps an engine answers."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers as hf
+
+from support.rig import Rig, candidates, only, timed
+
+TOKENS = {"max_new_tokens": 8, "min_new_tokens": 8}
+ENDS = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
+
+
+def gpt2():
+    torch.manual_seed(0)
+    sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 64, "vocab_size": 100}
+    config = hf.GPT2Config(initializer_range=0.3, **sizes, **ENDS)
+    return SimpleNamespace(model=hf.GPT2LMHeadModel(config).eval())
+
+
+def t5():
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2}
+    config = hf.T5Config(vocab_size=100, decoder_start_token_id=0, **sizes, **ENDS)
+    return SimpleNamespace(model=hf.T5ForConditionalGeneration(config).eval())
+
+
+def prompt(worker, rows=1):
+    length = int(torch.randint(4, 12, (), generator=worker.draw))
+    ids = torch.randint(3, 100, (rows, length), generator=worker.draw)
+    mask = torch.ones_like(ids)
+    mask[1:, :2] = 0
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def send(worker, count=130):
+    for index in range(count):
+        worker.holder.model.generate(**prompt(worker, 1 + index % 2), **TOKENS)
+        if index % 10 == 0:
+            worker.step()
+
+
+@pytest.fixture(scope="module", params=[gpt2, t5])
+def generating(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("generating")
+    worker = Rig(folder / "worker0", request.param, home=folder / "home")
+    send(worker)
+    status = worker.build()
+    assert status["state"] == "tuned", status["why"]
+    send(worker, 4)
+    worker.step()
+    yield worker, request.param().model
+    worker.close()
+
+
+class Collects(hf.generation.BaseStreamer):
+    def __init__(self):
+        self.seen = []
+
+    def put(self, value):
+        self.seen.append(value.tolist())
+
+    def end(self):
+        self.seen.append("end")
+
+
+class StopsAtEven(hf.StoppingCriteria):
+    def __call__(self, ids, scores, **_):
+        return (ids[:, -1] % 2 == 0) & (ids.shape[1] > 5)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "by_engine"),
+    [
+        (1, {}, True),
+        (2, {}, True),
+        (1, {"num_beams": 3}, True),
+        (2, {"do_sample": True, "top_k": 20, "repetition_penalty": 1.3}, True),
+        (1, {"stopping_criteria": [StopsAtEven()]}, None),
+        (1, {"output_scores": True}, True),
+        (1, {"output_hidden_states": True}, False),
+        (1, {"use_cache": False}, False),
+    ],
+)
+def test_generate_behaves_as_before(generating, rows, options, by_engine):
+    (worker, plain), found = generating, []
+    given, worker.answered_by = prompt(worker, rows), None
+    for model in (worker.holder.model, plain):
+        torch.manual_seed(1)
+        streamer = None if "num_beams" in options else Collects()
+        more = TOKENS | options | {"return_dict_in_generate": True, "streamer": streamer}
+        result = model.generate(**given, **more)
+        found.append((list(result), result.sequences.tolist(), streamer and streamer.seen))
+    assert found[0] == found[1]
+    assert by_engine in (None, worker.answered_by is not None)
+
+
+def test_a_changed_model_generates_for_itself(generating):
+    worker, _ = generating
+    hook = worker.holder.model.lm_head.register_forward_hook(lambda *io: 0 * io[2])
+    worker.answered_by = None
+    tokens = worker.holder.model.generate(**prompt(worker), **TOKENS)
+    hook.remove()
+    assert worker.answered_by is None and not tokens[0, -8:].any()
+
+
+@pytest.mark.parametrize(("least", "verdict"), [(0.2, "pass"), (0.999, "refuse")])
+def test_the_share_of_greedy_outputs_that_change_is_bounded(rig, monkeypatch, least, verdict):
+    only(monkeypatch, "int8-smoothed")
+    timed(monkeypatch, original=10, int8_smoothed=1)
+    lax = {
+        "max_accuracy_loss": 50,
+        "min_agreement": 0.3,
+        "max_probability_shift": 1,
+        "max_error": 9,
+    }
+    gate = lax | {"min_same_sequences": least}
+    worker = rig(gpt2, precisions=["int8"], gate=gate, search_time=0)
+    send(worker)
+    found = candidates(worker.build())["int8-smoothed"]
+    assert found["verdict"] == verdict and (found["figures"]["same_sequences"] > least) == (
+        verdict == "pass"
+    )
+    assert verdict == "pass" or found["reason"].startswith("same_sequences")
