@@ -26,7 +26,7 @@ def test_a_sound_set_up_passes_and_no_store_is_made(tmp_path):
     result = CliRunner().invoke(app, ["doctor"], env={"SERVETUNE_HOME": str(tmp_path / "store")})
     assert result.exit_code == 0, result.output
     for subject in ("Java", "TorchServe", "PyTorch", "GPU", "ONNX Runtime", "Store"):
-        assert f" {subject}: " in result.output
+        assert f" {subject}: " in " ".join(result.output.split())
     assert not list(tmp_path.iterdir())
 
 

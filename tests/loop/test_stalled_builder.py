@@ -63,7 +63,7 @@ def test_once_it_wakes_it_loads_no_further_until_its_turn_comes_again(tmp_path):
     command = [sys.executable, "-c", WAKES, tmp_path]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, text=True, **pipes) as builder:
-        assert "stalled" in [builder.stdout.readline() for _ in range(3)][-1]
+        assert "stalled" in [builder.stdout.readline() for _ in range(2)][-1]
         with FileLock(tmp_path / "device.lock", timeout=5):
             print(file=builder.stdin, flush=True)
             assert "waiting for another" in builder.stdout.readline()

@@ -31,7 +31,8 @@ def test_the_builder_refuses_once(rig, model, reason):
     status = worker.build()
     assert status["state"] == "untuned" and reason in status["why"]
     (refusal,) = status["refusals"]
-    assert refusal["remedy"] and status["why"].endswith(f"{refusal['what']} {refusal['remedy']}")
+    ending = f"{refusal['what']} {refusal['remedy']} Log: {status['log']}"
+    assert refusal["remedy"] and status["why"].endswith(ending)
     assert refusal["kind"] == ("export" if model == "BranchesOnValues" else "module")
     assert refusal["kind"] == "module" or refusal["where"].startswith("zoo.py:")
     worker.send(300)
@@ -63,7 +64,7 @@ def test_the_worker_sees_it_and_builds_nothing(rig, model, reason):
     assert reason in status["why"] and not worker.jobs
     (refusal,) = status["refusals"]
     assert reason in refusal["what"] and (refusal["kind"], refusal["where"]) == ("module", "model")
-    assert refusal["remedy"] and status["why"].endswith(refusal["remedy"])
+    assert refusal["remedy"] and status["why"].endswith(f"{refusal['remedy']} Log: {status['log']}")
     stored = b"".join(path.read_bytes() for path in worker.home.rglob("*") if path.is_file())
     assert b"private sentence" not in stored
 

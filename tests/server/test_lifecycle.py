@@ -90,13 +90,22 @@ def test_explanations_bypass_the_engine(server):
     assert reply.status == 200 and reply.headers[HEADER] == "original" != ask(server)
 
 
+def without_nulls(value):
+    """As TorchServe passes JSON on."""
+    return json.loads(
+        json.dumps(value), object_hook=lambda part: {k: v for k, v in part.items() if v is not None}
+    )
+
+
 def test_describing_gives_the_status_and_nothing_private(server):
     def described(_):
         found = server.manage("GET", "/models/m?customized=true").json()[0]["customizedMetadata"]
         return found["state"] == "tuned" and not found.get("builder") and found
 
     found, stored = until(server, described), model_status("m", server.home)
-    assert found["engine"] == stored["engine"] and found["builds"] == stored["builds"]
+    assert found["engine"] == stored["engine"] and found["builds"] == without_nulls(
+        stored["builds"]
+    )
     assert str(server.home) not in json.dumps(found) and "host" not in found["workers"][0]
 
 

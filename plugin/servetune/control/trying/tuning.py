@@ -39,11 +39,8 @@ class Tuning:
         time.sleep(_SETTLING)
         # Modules that were found only now have missed those.
         again = bodies[:_FIRST] if self._pin() != first else ()
-        waiting, sent, looked = (
-            iter([*again, *bodies[_FIRST:]]),
-            _FIRST - len(again),
-            time.monotonic(),
-        )
+        waiting = iter([*again, *bodies[_FIRST:]])
+        sent, looked = _FIRST - len(again), time.monotonic()
         for size in itertools.cycle(_waves(largest_batch)):
             if not (wave := list(itertools.islice(waiting, size))):
                 break
