@@ -19,6 +19,8 @@ from servetune.tuning.original.module import Original
 from servetune.tuning.original.samples import Samples
 
 _FEWEST = 8
+# Longer ones would reach past the usual end, where a text repeats itself and nothing changes it.
+_CONTINUATION = 4
 _MOST = 4 * DECISIVE_SEQUENCES
 
 
@@ -40,7 +42,7 @@ def add_sequences(
         return
     tally, length = evidence.sequences(), max(1, round(samples.steps))
     kept = itertools.chain.from_iterable(
-        _continued(samples, original, step, route, evidence, start, length)
+        _continued(samples, original, step, route, evidence, start)
         for start in _starts(samples, judged)
     )
     while tally.rows < (DECISIVE_SEQUENCES // 2 if serving else _MOST) and not evidence.fault:
@@ -56,7 +58,7 @@ def add_sequences(
 def _starts(samples: Samples, judged: set[int]) -> Iterator[list[Tensor]]:
     """Held-out rows that no sequence has started from, each as a call."""
     for call in samples.calls:
-        for row, key in enumerate(call.hashes[:1] if call.typical else ()):
+        for row, key in enumerate(call.hashes if call.typical else ()):
             if samples.holds_out(key) and ~key not in judged:
                 judged.add(~key)
                 yield [tensor[row : row + 1] for tensor in call.inputs]
@@ -69,11 +71,10 @@ def _continued(
     route: LoadedRoute,
     evidence: Evidence,
     start: list[Tensor],
-    length: int,
 ) -> Iterator[bool]:
     """Whether each token is the original's. Both go on with that one, each from its own cache."""
     theirs = ours = structure.build(original.arguments, iter(start))[1]
-    for number in range(length):
+    for number in range(_CONTINUATION):
         try:
             expected, found = original(inputs := _tensors(theirs)), route(_tensors(ours))
         except (Declined, IndexError, RuntimeError):  # as past the last position
