@@ -232,3 +232,12 @@ def test_collecting_keeps_what_serves_and_meets_the_budget(tuned):
 
     collect(model, worker.tuner.settings.model_copy(update={"max_sample_age": 1e-3}))
     assert not list(worker.home.glob("models/*/traffic/*/samples/*"))
+
+
+def test_calls_that_come_while_others_are_being_stored_are_recorded_too(rig):
+    worker = rig("Classifier")
+    worker.send(5)
+    worker.tuner.recorders.take(worker.tuner.states)
+    for args, kwargs in (worker.make_call() for _ in range(40)):
+        worker.call(*args, **kwargs)
+    assert len(worker.tuner.states[0].pending) == 40

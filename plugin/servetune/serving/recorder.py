@@ -107,6 +107,8 @@ class Recorder:
         self._calls_at_new_row = self._calls_at_repeat = self._calls_at_purge = 0
         self.output_names: tuple[str, ...] = ()
         self._batched, self._repetitive = True, False
+        self._keeps_up = True
+        """Whether the last step stored new rows, so that calls are welcome during the next."""
         self._listed = self._counted = -math.inf
         self._listed_calls = self._counted_calls = -1
         self._fresh_since: float | None = None
@@ -144,6 +146,7 @@ class Recorder:
         if state.probes and not self.output_names and not self.problem:
             self._learn_outputs()
         room = _REPETITIVE_ROOM if state.witnessed is None else WITNESSED_CALLS
+        room, self._keeps_up = PENDING_CALLS if self._keeps_up else room, False
         state.room_bytes, state.room = PENDING_BYTES, 0 if self.problem else room
         if len(state.counts) > MAX_SHAPES:
             for shapes, _ in Counter(dict(state.counts)).most_common()[MAX_SHAPES // 2 :]:
@@ -168,7 +171,7 @@ class Recorder:
         if stored or len(captures) >= _REPETITIVE_ROOM:
             self._repetitive = stored * 10 < len(captures)
         if not self._repetitive:
-            state.room = PENDING_CALLS
+            state.room, self._keeps_up = PENDING_CALLS, True
         gap = reservoir.priority(time.time(), 1 / math.e) - self._threshold
         wants_all = self._wants_all() or state.witnessed is not None
         state.least_draw = 0.0 if wants_all else math.exp(-math.exp(min(gap, 50)))
