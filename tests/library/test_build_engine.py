@@ -190,7 +190,6 @@ def test_calibration_gets_exactly_the_rows_that_count_as_seen(tmp_path_factory, 
     [
         ("int8-smoothed", "MatMulIntegerToFloat"),
         ("int8-blocks", "MatMulNBits"),
-        ("int8-blocks32", "MatMulNBits"),
         ("INT8-Dynamic", "MatMulInteger"),
         ("int8-static", "QuantizeLinear"),
     ],

@@ -18,13 +18,12 @@ _FP32 = Recipe("fp32", "fp32")
 _DYNAMIC = Recipe("int8-dynamic", "int8", shares_scales=True, unless=("int8",))
 _STATIC = Recipe("int8-static", "int8", 4, calibrated=True)
 _BLOCKS = Recipe("int8-blocks", "int8", 2, levelled="smoothed", style=("blocks",), unless=("int8",))
-_FINE = _BLOCKS._replace(label="int8-blocks32", style=("blocks", "fine"))
 _BALANCED = Recipe("int8-balanced", "int8", 3, calibrated=True, levelled="balanced")
 
 
 class OnnxRuntime(Backend):
     name, engine_file, endings = "onnxruntime", "model.onnx", (".onnx",)
-    recipes = _SMOOTHED, _FP32, _DYNAMIC, _STATIC, _BLOCKS, _FINE, _BALANCED
+    recipes = _SMOOTHED, _FP32, _DYNAMIC, _STATIC, _BLOCKS, _BALANCED
 
     def release(self) -> str:
         return f"onnxruntime {onnxruntime.__version__}"
@@ -37,9 +36,8 @@ class OnnxRuntime(Backend):
             return [_FP32, _DYNAMIC._replace(impossible=reason)]
         if 2 * sum(node.op_type == "Conv" for node in nodes) > len(nodes):
             return [_FP32, _BALANCED, _STATIC._replace(unless=("int8",))]
-        why_not = no_blocks()
-        blocks = [_BLOCKS._replace(impossible=why_not)] if why_not else [_BLOCKS, _FINE]
-        return [_SMOOTHED, _FP32, _DYNAMIC, _STATIC, *blocks]
+        blocks = _BLOCKS._replace(impossible=no_blocks())
+        return [_SMOOTHED, _FP32, _DYNAMIC, _STATIC, blocks]
 
     def variants(self, recipe: Recipe, source: Source | None = None) -> list[Recipe]:
         fused = recipe._replace(label=f"{recipe.label}+fused", style=(*recipe.style, "fused"))
@@ -59,8 +57,7 @@ class OnnxRuntime(Backend):
             fuse_attention(order.source, source := order.converted)
         spared = recipe.keep_float
         if recipe.quantized and order.ranges is None and not order.one_scale:
-            blocks, fine = ("blocks" in recipe.style, "fine" in recipe.style)
-            convert_by_row(source, engine, blocks=blocks, fine=fine, keep_float=spared)
+            convert_by_row(source, engine, blocks="blocks" in recipe.style, keep_float=spared)
         else:
             convert(source, engine, recipe.precision, ranges=order.ranges, keep_float=spared)
         if order.ranges is not None and not order.options:

@@ -32,17 +32,11 @@ _BLOCKS = 64, 32, 16
 
 
 def convert_by_row(
-    source: Path,
-    target: Path,
-    *,
-    blocks: bool,
-    fine: bool = False,
-    keep_float: Collection[str] = (),
+    source: Path, target: Path, *, blocks: bool, keep_float: Collection[str] = ()
 ) -> None:
     """With a scale for each line of an activation, or with `blocks` for each stretch of a line.
 
-    Blocks are several times as exact, and slower. `fine` ones are half as long.
-    The graph must have opset 18 or later.
+    Blocks are several times as exact, and slower. The graph must have opset 18 or later.
     """
     model = graph.load_model(source)
     del model.graph.value_info[:]
@@ -50,7 +44,7 @@ def convert_by_row(
         nodes = list(filter(_is_plain_product, quantizable_nodes(editor, None, keep_float)))
         if not nodes:
             raise nothing_to_quantize("dynamic int8")
-        multiply = _in_blocks(editor, _BLOCKS[fine:]) if blocks else _in_lines(editor)
+        multiply = (_in_blocks if blocks else _in_lines)(editor)
         for node in nodes:
             editor.before = node
             product = multiply(
@@ -98,7 +92,7 @@ def _in_lines(editor: Editor) -> _Product:
     return product
 
 
-def _in_blocks(editor: Editor, lengths: tuple[int, ...]) -> _Product:
+def _in_blocks(editor: Editor) -> _Product:
     @functools.cache
     def weights(weight: ir.Value, turned: bool, block: int) -> tuple[ir.Value, ir.Value]:
         values = array(weight) if turned else array(weight).T
@@ -108,7 +102,7 @@ def _in_blocks(editor: Editor, lengths: tuple[int, ...]) -> _Product:
 
     def product(activation: ir.Value, weight: ir.Value, turned: bool) -> ir.Value:
         outer, inner = weight.shape if turned else weight.shape[::-1]
-        block = next((size for size in lengths if inner % size == 0), _BLOCKS[-2])
+        block = next((size for size in _BLOCKS if inner % size == 0), _BLOCKS[-2])
         # Level 4 has the activations rounded to INT8 too, block by block.
         sizes = {"K": inner, "N": outer, "bits": 8, "block_size": block, "accuracy_level": 4}
         return editor.add(
