@@ -121,11 +121,7 @@ class Adopter:
     def _swap(self, engine: Engine, route: Route, state: SignatureState | None) -> None:
         old = loaded = self._loaded.get(route.signature.id)
         if loaded is None or loaded.route.id != route.id or loaded in self._stale:
-            device, memory = self._worker.device, self._worker.settings.engine_memory
-            require_memory(device, 2 * route.artifact.size, "a second engine")
-            folder = self._target.fetch(route.artifact)
-            root = {i.path: i.module for i in self._worker.interceptors}.get(route.signature.module)
-            loaded = LoadedRoute(route, folder, device, self._worker.threads, memory, root)
+            loaded = load(route, self._worker, self._target, "a second engine")
         elif loaded.route != route:
             loaded.take(route)
         try:
@@ -179,6 +175,14 @@ class Adopter:
                     stored.append(decode_sample(traffic.sample(entry) or b"").inputs)
         calls = [[tensor.to(self._worker.device) for tensor in inputs] for inputs in stored]
         return [Probe(inputs, *state.replay(inputs)) for inputs in calls]
+
+
+def load(route: Route, worker: Interception, target: Target, what: str) -> LoadedRoute:
+    """`what` names it in the error, if memory is short."""
+    require_memory(worker.device, 2 * route.artifact.size, what)
+    folder, memory = target.fetch(route.artifact), worker.settings.engine_memory
+    root = {i.path: i.module for i in worker.interceptors}.get(route.signature.module)
+    return LoadedRoute(route, folder, worker.device, worker.threads, memory, root)
 
 
 def _spot_check(loaded: LoadedRoute, probes: Sequence[Probe]) -> Node | None:

@@ -16,9 +16,8 @@ from servetune.accuracy.verdict import DECISIVE_ROWS, RULES, Verdict, judge
 from servetune.backends.runner import Declined
 from servetune.errors import ServeTuneError, one_line
 from servetune.model.answers import answer, load_metric, rows_first
-from servetune.model.memory import require_memory
-from servetune.model.route import LoadedRoute
 from servetune.model.structure import structure_id
+from servetune.serving.adopter import load
 from servetune.serving.faults import log
 from servetune.serving.interception import Interception
 from servetune.serving.signature_state import WITNESSED_CALLS, Capture, SignatureState
@@ -101,10 +100,7 @@ class _Trial:
             raise ServeTuneError(f"servetune.precisions leaves out {route.precision}")
         if route.gated < RULES:
             raise ServeTuneError("it was gated under an earlier release's rules")
-        require_memory(worker.device, 2 * route.artifact.size, "the baked engine")
-        root = {i.path: i.module for i in worker.interceptors}.get(route.signature.module)
-        folder, memory = target.fetch(route.artifact), worker.settings.engine_memory
-        self.loaded = LoadedRoute(route, folder, worker.device, worker.threads, memory, root)
+        self.loaded = load(route, worker, target, "the baked engine")
         self._evidence, self._metric = Evidence(), load_metric(worker.settings.gate)
         self._times: list[tuple[float, float]] = []
         self._declined = 0

@@ -38,9 +38,7 @@ from servetune.traffic.rows import find_mask, is_batched, row_hashes
 _REPETITIVE_ROOM = 8  # calls copied in a step while nearly all are repeats
 _WORD_CALLS = 20  # before a signature with words in it is stored: a word may be a user's text
 _FRESH_ROWS = 1500  # recorded without thinning after a drift: enough for a decisive gate
-_STEP_SHARE = (
-    0.25  # of decoding steps: those of one sequence are too alike to count as so many rows
-)
+_STEP_SHARE = 0.25  # of decoding steps: those of one sequence are too alike to count as many rows
 _PROBE_BYTES = 32 * 2**20
 _RETURNS_TENSORS = "Name a part of it that returns tensors in servetune.modules."
 _SLACK = 0.02  # of the caps, by which the sample may pass them before it is sorted again
