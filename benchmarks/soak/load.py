@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import safetensors.torch
 import torch
 
+from benchmarks.soak.model import signals
 from servetune.accuracy.evidence import Evidence
 from servetune.accuracy.rules import Answer, Rule
 from servetune.hosts.torchserve.server import TorchServe
@@ -56,8 +57,7 @@ class Load:
         while not self._stop.wait(gap - time.monotonic() % gap):  # together, so in one batch
             gap = 10 * _GAP if self.light() else _GAP
             length = int(torch.randint(*self.lengths, (), generator=draw))
-            level = torch.rand(2, 4, 1, generator=draw) * 4 - 2
-            signal = self.loudness * (level + torch.rand(2, 4, length, generator=draw) - 0.5)
+            signal = self.loudness * signals(2, length, draw)[0]
             reply = self._server.predict("soak", safetensors.torch.save({"signal": signal}))
             with torch.no_grad():
                 expected = self._original(signal).numpy()

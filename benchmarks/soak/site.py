@@ -40,7 +40,7 @@ class Site:
     def __init__(self, folder: Path, **more: Any) -> None:
         self.home, self.shadow_share = folder / "store", Settings(**more).shadow_share
         torch.manual_seed(0)
-        original = model.Signals().eval()
+        original = model.Signals().eval().fitted()
         torch.save(original.state_dict(), folder / "weights.pth")
         make_archive(
             folder / "plain.mar",
