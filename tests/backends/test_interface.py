@@ -83,4 +83,4 @@ def test_backends_of_another_device_alone_are_a_refusal(rig):
 
 def test_a_precision_that_no_backend_here_has_names_one_that_does(rig):
     status = rig("Classifier", precisions=["fp8", "fp32"]).tune()
-    assert candidates(status)["fp8"]["reason"] == "it needs the backend tensorrt"
+    assert candidates(status)["fp8"]["reason"] == "it needs the backend tensorrt or inductor"

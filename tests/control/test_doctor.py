@@ -73,7 +73,7 @@ def test_a_gpu_without_tensorrt_says_what_to_install(monkeypatch):
     for name in ("tensorrt", "tensorrt_rtx"):
         monkeypatch.setitem(sys.modules, name, None)
     finding = list(tensorrt.check())[-1]
-    assert (finding.subject, finding.level) == ("TensorRT", "fault")
+    assert (finding.subject, finding.level) == ("TensorRT", "warning")
     assert ".[tensorrt-cu12]" in finding.remedy
 
 

@@ -9,13 +9,13 @@ def loaded(worker):
     return worker.tuner.states[0].live.loaded
 
 
-def serving(worker, precision=None, *, captured=True):
-    """The id of the engine that should answer. It is TensorRT's, with a graph for each bucket."""
+def serving(worker, precision=None, *, backend="tensorrt", captured=True):
+    """The id of the engine that should answer. It has a graph for each bucket."""
     engine = worker.store.current().serving()
     (route,) = engine.routes
     runner, padding = loaded(worker).runner, route.padding
     assert loaded(worker).route.id == route.id and isinstance(runner, CudaRunner)
-    assert (route.backend, route.precision) == ("tensorrt", precision or route.precision)
+    assert (route.backend, route.precision) == (backend, precision or route.precision)
     for sizes in padding.buckets if padding else ():
         graph = runner.graphs[padding.layout.shapes(sizes)]
         assert graph.captured is not None or not captured, (graph.failure, runner._capturable)

@@ -22,6 +22,8 @@ DEVICES = {
     "onnxruntime": "cpu",
     "openvino": "cpu",
     "tensorrt": "cuda",
+    "pytorch": "cuda",
+    "inductor": "cuda",
 }
 """Every backend, with the kind of device that it runs on. The first of a kind is its default."""
 SATURATION = "servetune.saturation"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -61,19 +61,33 @@ class Source(Protocol):
         """A float ONNX model."""
 
 
+class Callee(NamedTuple):
+    """The served module and one way of calling it, for a backend that `needs` nothing else."""
+
+    read: Callable[[Callable[[torch.nn.Module], torch.nn.Module]], torch.nn.Module]
+    """What a function makes of the module, while that is as it was loaded."""
+    call: Callable[[torch.nn.Module, Sequence[torch.Tensor]], list[torch.Tensor]]
+    """Calls a copy of it."""
+    input_names: Sequence[str]
+    output_names: Sequence[str]
+    dtypes: Sequence[torch.dtype]
+    """Of the inputs, and then of the outputs."""
+    autocast: torch.dtype | None
+
+
 class Order(Data):
     """One build. It is plain data, since a process of its own may carry it out."""
 
     recipe: Recipe
     source: Path
-    """What the backend `needs`, levelled as the recipe says."""
+    """What the backend `needs`, levelled as the recipe says. For the module, nothing of use."""
     engine: Path
     """The file to write. Others may go beside it."""
     converted: Path
     """For the graph half-way. A second build of the same recipe finds it there."""
     ranges: dict[str, tuple[float, float]] | None
     batches: Path | None
-    """A folder of safetensors files, if the recipe `reads_batches`."""
+    """A folder of safetensors files, for a program or if the recipe `reads_batches`."""
     device: str
     threads: int
     profiles: tuple[dict[str, Any], ...] = ()
@@ -84,6 +98,12 @@ class Order(Data):
     memory: int = 0
     timings: Path | None = None
     """A file that is kept from one build to the next."""
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    """The tensors' names, which only a graph holds itself."""
+    mask: int | None = None
+    """The input that marks padding, if calls have enough of it to be worth skipping."""
+    padding_unused: bool = False
 
 
 class Backend(ABC):
@@ -95,8 +115,10 @@ class Backend(ABC):
     """Of the outputs for which `build_engine` chooses it."""
     recipes: tuple[Recipe, ...]
     """All that it can make. The one most likely to win, or quickest to pass, comes first."""
-    needs: Literal["graph", "program"] = "graph"
+    needs: Literal["graph", "program", "module"] = "graph"
     needs_profiles = False
+    replays = False
+    """Whether a fixed shape costs it no build, but only a CUDA graph."""
     symmetric = False
     """Whether its quantized activations have no zero point."""
 
@@ -129,9 +151,21 @@ class Backend(ABC):
     def build(self, order: Order) -> None:
         """Write the engine's files. Raises ServeTuneError, or may crash."""
 
-    @abstractmethod
     def load(self, engine: Path, device: str, threads: int) -> Any:
         """The bare engine, with no guards: a `CpuEngine` or a `CudaEngine`."""
+        raise ServeTuneError(f"An engine of {self.name} runs only beside its module, in a worker.")
+
+    def load_beside(self, engine: Path, device: str, callee: Callee) -> Any:
+        """In place of `load`, if it `needs` the module."""
+        raise NotImplementedError
+
+    def suffix(self, engine: Path) -> str:
+        """For a candidate's label: what the build has done of itself, and only for speed."""
+        return ""
+
+    def sensitive_layers(self, order: Order, seconds: float) -> list[str]:
+        """Of a program: what `keep_float` may name, the most harmed first."""
+        return []
 
     def check(self, options: BuildOptions) -> None:
         """Raise unless it can follow the options."""

@@ -25,9 +25,10 @@ AUTO = "auto"
 
 def choose_backend(name: str, output: Path) -> Backend:
     """`auto` goes by the output's ending, and then by whether there is a GPU."""
-    if (name := _one_of("The backend", name, [AUTO, *backends.DEVICES])) != AUTO:
+    every = {n: kind for n, kind in backends.DEVICES.items() if backends.get(n).needs == "graph"}
+    if (name := _one_of("The backend", name, [AUTO, *every])) != AUTO:
         return backends.get(name)
-    device, every = "cuda" if torch.cuda.is_available() else "cpu", backends.DEVICES
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     by_ending = (name for name in every if output.suffix.lower() in backends.get(name).endings)
     return backends.get(next(by_ending, None) or next(n for n in every if every[n] == device))
 

@@ -16,10 +16,12 @@ from servetune.backends import SATURATION
 from servetune.backends.runner import Declined, Runner, Then
 from servetune.backends.wrapping import open_runner
 from servetune.errors import ServeTuneError
+from servetune.model import structure
+from servetune.model.callee import callee_of, output_names
 from servetune.model.cutter import Cutter
 from servetune.model.decisions import Decisions, to_host
 from servetune.model.parts import PartsRunner
-from servetune.model.structure import TENSOR, leaves, revive
+from servetune.model.watch import Watch
 from servetune.store.manifests import Route
 from servetune.traffic.counts import MAX_SHAPES
 from servetune.traffic.drift import OUTSIDE_PROFILES, SATURATED
@@ -43,8 +45,12 @@ class LoadedRoute:
         memory: int,
         root: nn.Module | None = None,
         prefix: str = "",
+        watch: Watch | None = None,
     ) -> None:
-        """A route with parts needs its `root`. The names of a part's files have a `prefix`."""
+        """Parts, and an engine that is a copy, need the `root`, and in a worker its `watch`.
+
+        The names of a part's files have a `prefix`.
+        """
         self.route, self.device = route, device
         self._parts = [
             LoadedRoute(part.route, folder, device, threads, memory, prefix=f"{number}.")
@@ -55,14 +61,18 @@ class LoadedRoute:
             self.runner = PartsRunner(route, root, self._parts, device)
             self.measures_saturation = False
         else:
+            backend, callee = backends.get(route.backend), None
+            if backend.needs == "module" and root is not None:
+                callee = callee_of(route, root, device, watch)
             self.runner = open_runner(
                 route.backend,
-                folder / f"{prefix}{backends.get(route.backend).engine_file}",
+                folder / f"{prefix}{backend.engine_file}",
                 device=device,
                 threads=threads,
                 limits=route.envelope.limits,
                 padding=route.padding,
                 memory=memory,
+                callee=callee,
             )
             self.measures_saturation = _measures_saturation(route, self.runner)
         self._dtypes: list[torch.dtype] = [getattr(torch, name) for name in route.outputs.dtypes]
@@ -161,8 +171,7 @@ class LoadedRoute:
             for part in self._parts:
                 part.warm()
             return
-        arguments = revive(self.route.signature.arguments, self.device)
-        dtypes = [leaf[1] for _, leaf in leaves(arguments) if leaf[0] == TENSOR]
+        dtypes = structure.dtypes(structure.revive(self.route.signature.arguments, self.device))
         for example in self.route.envelope.examples():
             inputs = [
                 torch.full(shape, value, dtype=dtype, device=self.device)
@@ -177,14 +186,8 @@ class LoadedRoute:
 
 def _measures_saturation(route: Route, runner: Runner) -> bool:
     """Raises ServeTuneError if the engine's other tensors are not the route's."""
-    inputs, outputs = route.signature.names, [rule.name for rule in route.outputs.rules]
-    wanted = [*inputs, *distinct_outputs(outputs, inputs)]
+    wanted = [*route.signature.names, *output_names(route)]
     found = [*runner.input_names, *runner.output_names]
     if found not in (wanted, [*wanted, SATURATION]):
         raise ServeTuneError(f"The engine has tensors {found} where {wanted} were exported.")
     return found != wanted
-
-
-def distinct_outputs(outputs: Sequence[str], inputs: Sequence[str]) -> list[str]:
-    """Output names that no input has: in ONNX they share one namespace."""
-    return [f"output.{name}" if name in inputs else name for name in outputs]

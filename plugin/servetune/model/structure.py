@@ -101,6 +101,10 @@ def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
         yield from leaves(child, (*path, key))
 
 
+def dtypes(node: Node) -> list[torch.dtype]:
+    return [leaf[1] for _, leaf in leaves(node) if leaf[0] == TENSOR]
+
+
 def opaque(node: Node) -> str | None:
     """The type of the first thing in a structure that cannot be put together again."""
     return next((leaf[1] for _, leaf in leaves(node) if leaf[0] == OPAQUE), None)

@@ -181,8 +181,9 @@ def load(route: Route, worker: Interception, target: Target, what: str) -> Loade
     """`what` names it in the error, if memory is short."""
     require_memory(worker.device, 2 * route.artifact.size, what)
     folder, memory = target.fetch(route.artifact), worker.settings.engine_memory
-    root = {i.path: i.module for i in worker.interceptors}.get(route.signature.module)
-    return LoadedRoute(route, folder, worker.device, worker.threads, memory, root)
+    found = {i.path: (i.module, i.watch) for i in worker.interceptors}
+    root, watch = found.get(route.signature.module, (None, None))
+    return LoadedRoute(route, folder, worker.device, worker.threads, memory, root, watch=watch)
 
 
 def _spot_check(loaded: LoadedRoute, probes: Sequence[Probe]) -> Node | None:

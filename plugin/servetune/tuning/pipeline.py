@@ -25,6 +25,7 @@ from servetune.tuning.shapes.proved import ProvedShapes
 from servetune.tuning.source import ModelSource
 
 _PROMISING = 0.97  # of the best speed so far, to be worth building for fixed shapes
+_WITHIN_REACH = 0.5  # likewise, of another backend's
 
 log = logging.getLogger("servetune")
 
@@ -58,6 +59,7 @@ class _Tried(NamedTuple):
     """Those, and the ones on which it was refused if it was."""
     report: CandidateReport
     fast: bool
+    is_plain: bool
 
     @property
     def is_settled(self) -> bool:
@@ -74,10 +76,9 @@ class Pipeline:
         self._wanted, self._search_time = settings.precisions or (), settings.search_time
         self._min_speedup = settings.min_speedup
         self._tried: list[_Tried] = []
-        self._best_plain = 0.0
 
-    def run(self) -> None:
-        """The selection then holds the result."""
+    def run(self, others: Collection[Backend] = ()) -> None:
+        """The selection then holds the result. The `others` have had their turn, or will."""
         selection = self._selection
         for maker, recipe in self._recipes():
             passed = {t.recipe.precision for t in self._of(maker) if t.is_settled}
@@ -91,7 +92,7 @@ class Pipeline:
                 self._try(maker, recipe)
         for precision in self._wanted:
             able = [name for name in backends.DEVICES if precision in backends.get(name).precisions]
-            if all(maker.backend.name not in able for maker in self._makers):
+            if all(b.name not in able for b in (*others, *(m.backend for m in self._makers))):
                 reason = f"it needs the backend {' or '.join(able)}"
                 selection.report(precision, precision, "skipped", reason)
         self._search()
@@ -139,16 +140,24 @@ class Pipeline:
         else:
             report, fast = selection.enter(route, folder, maker.proved, exam)
             if not at and report.speedup is not None and report.verdict != "refuse":
-                self._best_plain = max(self._best_plain, speedup := report.speedup or 0.0)
-                if speedup >= _PROMISING * self._best_plain:
-                    better = maker.better_shapes(route, folder)
+                promising = self._is_promising(maker, report.speedup)
+                better = maker.better_shapes(route, folder) if promising else None
             shutil.rmtree(folder)
         judged = exam.judged if report.verdict == "refuse" else spent
         # A fault at fixed shapes alone is none that sparing layers would mend.
-        self._tried.append(tried := _Tried(maker, recipe, spent, judged, report, fast and not at))
+        self._tried.append(
+            tried := _Tried(maker, recipe, spent, judged, report, fast and not at, not at)
+        )
         if better:
             return tried._replace(judged=self._try(maker, recipe, spent, better).judged)
         return tried
+
+    def _is_promising(self, maker: Maker, speedup: float) -> bool:
+        """Against its own backend's first shapes, and against the best of any."""
+        plain = (t.report for t in self._of(maker) if t.is_plain and t.report.verdict != "refuse")
+        published = (report for report in self._selection.reports if report.published)
+        pairs = (_PROMISING, plain), (_WITHIN_REACH, published)
+        return all(speedup >= share * (r.speedup or 0) for share, rs in pairs for r in rs)
 
     def _missed(self) -> list[_Tried]:
         """The quantized candidates that were fast but wrong, the most promising first."""
@@ -171,21 +180,21 @@ class Pipeline:
         Else one would in the end pass by luck.
         """
         selection, deadline = self._selection, time.monotonic() + self._search_time
-        for maker, recipe, _, spent, first, _ in self._missed():
+        for maker, recipe, _, spent, first, *_ in self._missed():
             rivals = [report.speedup or 0.0 for report in selection.reports if report.published]
             if time.monotonic() >= deadline or (first.speedup or 0) < 1.1 * max(rivals, default=0):
                 continue
             selection.stage(f"finding the layers that {recipe.label} harms")
-            rules, symmetric = selection.samples.outputs.rules, maker.backend.symmetric
+            rules = selection.samples.outputs.rules
             try:
-                milder = self._source.milder(recipe, rules, symmetric, self._search_time / 10)
+                milder = self._source.milder(maker.backend, recipe, rules, self._search_time / 10)
             except (Conflict, StoreError, OSError):
                 raise
             except Exception:
                 log.exception("The layers could not be ranked.")
                 return
             for variant in milder:
-                *_, spent, report, fast = self._try(maker, variant, spent)
+                *_, spent, report, fast, _ = self._try(maker, variant, spent)
                 waits = report.verdict == "undecided" and report.rows < QUICK_ROWS // 2
                 if report.verdict == "pass" or waits or not fast or time.monotonic() >= deadline:
                     break

@@ -62,17 +62,24 @@ class ModelSource(ABC):
         """Of the activations in `float_graph`. Raises ServeTuneError if there is no data."""
 
     def order(self, backend: Backend, recipe: Recipe, engine: Path, **more: Any) -> Order:
-        ranges = self.ranges(recipe) if recipe.calibrated else None
-        if recipe.precision == "fp16":  # it can do without: they show which nodes would overflow
-            with contextlib.suppress(ServeTuneError):
+        source, ranges, batches = self.work, None, None
+        if backend.needs == "program":
+            source, batches = self.program, self._batches("program")
+        elif backend.needs == "graph":
+            source = self.float_graph(recipe)
+            batches = self._batches("graph") if recipe.reads_batches else None
+            if recipe.calibrated:
                 ranges = self.ranges(recipe)
+            elif recipe.precision == "fp16":  # it can do without: they show what would overflow
+                with contextlib.suppress(ServeTuneError):
+                    ranges = self.ranges(recipe)
         return Order(
             recipe=recipe,
-            source=self.program if backend.needs == "program" else self.float_graph(recipe),
+            source=source,
             engine=engine,
             converted=self.work / f"{backend.name}-{recipe.label}.onnx",
             ranges=ranges,
-            batches=self._batches if recipe.reads_batches else None,
+            batches=batches,
             device=str(self.device),
             threads=self.threads,
             **more,
@@ -103,30 +110,38 @@ class ModelSource(ABC):
     def _few(self) -> list[Feed]:
         return list(itertools.islice(self.feeds, _MOST_BATCHES))
 
-    @functools.cached_property
-    def _batches(self) -> Path:
-        folder = self.work / "calibration"
-        folder.mkdir()
-        for index, feed in enumerate(self.feeds):
-            safetensors.numpy.save_file(feed, folder / f"{index:04}.safetensors")
+    def _batches(self, form: str) -> Path:
+        folder = self.work / f"calibration-{form}"
+        if not folder.exists():
+            feeds = self._feeds_of(form)
+            folder.mkdir()
+            for index, feed in enumerate(feeds):
+                safetensors.numpy.save_file(feed, folder / f"{index:04}.safetensors")
         return folder
 
+    def _feeds_of(self, form: str) -> Sequence[Feed] | CalibrationSet:
+        return self.feeds
+
     def milder(
-        self, recipe: Recipe, rules: Sequence[Rule], symmetric: bool, seconds: float
+        self, backend: Backend, recipe: Recipe, rules: Sequence[Rule], seconds: float
     ) -> list[Recipe]:
         """A quantized recipe with more and more of its most sensitive layers left in float."""
-        if recipe.levelled not in self._ranked:
-            self._ranked[recipe.levelled] = rank_nodes(
+        key = recipe.levelled if backend.needs == "graph" else backend.name
+        if backend.needs != "graph":
+            order = self.order(backend, recipe, self.work / backend.engine_file)
+            self._ranked[key] = backend.sensitive_layers(order, seconds)
+        elif key not in self._ranked:
+            self._ranked[key] = rank_nodes(
                 self.float_graph(recipe),
                 self._few,
                 self.ranges(recipe),
                 rules,
-                symmetric=symmetric,
+                symmetric=backend.symmetric,
                 threads=self.threads,
                 seconds=seconds,
                 work=self.work,
             )
-        ranked = self._ranked[recipe.levelled]
+        ranked = self._ranked[key]
         counts = sorted({max(1, round(share * len(ranked))) for share in (0.1, 0.25, 0.5)})
         return [
             recipe._replace(label=f"{recipe.label}-keep{count}", keep_float=tuple(ranked[:count]))

@@ -16,8 +16,14 @@ class Binding(Protocol):
 
     outputs: list[torch.Tensor]
     scratch_bytes: int
+    ways: int = 1
+    """In how many ways it can run. Each gets a graph, and the first is right for any inputs."""
 
-    def enqueue(self, stream: torch.cuda.Stream) -> None:
+    def choose(self) -> int:
+        """The quickest way that is right for what the inputs now hold. It may wait for them."""
+        return 0
+
+    def enqueue(self, stream: torch.cuda.Stream, way: int = 0) -> None:
         """Fill `outputs` anew. Only the first time may it compile, which a capture forbids."""
 
     def is_capturable(self, stream: torch.cuda.Stream) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import torch
 
 from servetune.backends.cuda.engine import CudaEngine
 from servetune.backends.cuda.guards import Extremes
-from servetune.backends.cuda.streams import capture, streams_of
+from servetune.backends.cuda.streams import Captures, streams_of
 from servetune.backends.padded import Seat, blank, corner
 from servetune.backends.runner import Limits
 from servetune.errors import ServeTuneError, one_line
@@ -33,7 +34,7 @@ class Graph:
         shapes: Shapes,
         limits: Limits | None,
         mask: int | None,
-        capturable: bool,
+        captures: Captures | None,
     ) -> None:
         device = self._device = engine.device
         stream, side, _ = streams_of(device)
@@ -46,44 +47,50 @@ class Graph:
             self.binding = engine.bind(self.inputs, stream)
             self.extremes = None if limits is None else Extremes(engine.dtypes, limits, device)
 
-            self._enqueue(stream, side)  # compiles and allocates, which a capture may not
+            for way in range(self.binding.ways):
+                self._enqueue(stream, side, way)  # compiles and allocates, which a capture may not
             stream.synchronize()
-            capturable = capturable and self.binding.is_capturable(stream)
-            self.captured = self._capture(stream, side) if capturable else None
-        held = (self._memory, self._blank, *self.binding.outputs)
-        self.size = self.binding.scratch_bytes + sum(tensor.nbytes for tensor in held)
+            self.captured: list[torch.cuda.CUDAGraph] | None = None
+            reserved = torch.cuda.memory_reserved(device)
+            if captures and self.binding.is_capturable(stream):
+                self.captured = self._capture(captures, stream, side)
+        scratch = self.binding.scratch_bytes + max(0, torch.cuda.memory_reserved(device) - reserved)
+        self.size = scratch + sum(
+            t.nbytes for t in (self._memory, self._blank, *self.binding.outputs)
+        )
 
     def _capture(
-        self, stream: torch.cuda.Stream, side: torch.cuda.Stream
-    ) -> torch.cuda.CUDAGraph | None:
+        self, captures: Captures, stream: torch.cuda.Stream, side: torch.cuda.Stream
+    ) -> list[torch.cuda.CUDAGraph] | None:
         """None if it cannot be done, as with a branch on values."""
         try:
-            graph = capture(lambda: self._enqueue(stream, side), stream.device)
+            return [
+                captures.capture(functools.partial(self._enqueue, side=side, way=way))
+                for way in range(self.binding.ways)
+            ]
         except (RuntimeError, ServeTuneError) as error:
             self.failure = one_line(error)
             self._enqueue(stream, side)  # If the binding did not survive, no call should find out.
             stream.synchronize()
             return None
-        graph.replay()
-        stream.synchronize()
-        return graph
 
     def replay(self) -> None:
         """Run on the caller's current stream."""
+        way = self.binding.choose()
         if self.captured is not None:
-            self.captured.replay()
+            self.captured[way].replay()
             return
         with torch.cuda.device(self._device):
             stream = torch.cuda.current_stream()
-            self._enqueue(stream, stream)
+            self._enqueue(stream, stream, way)
 
-    def _enqueue(self, stream: torch.cuda.Stream, side: torch.cuda.Stream) -> None:
+    def _enqueue(self, stream: torch.cuda.Stream, side: torch.cuda.Stream, way: int = 0) -> None:
         """The guards and the reset run beside the engine, not before and after it."""
         side.wait_stream(stream)
         if self.extremes:
             with torch.cuda.stream(side):
                 self.extremes.measure(self.inputs)
-        self.binding.enqueue(stream)
+        self.binding.enqueue(stream, way)
         measured = side.record_event()
         side.wait_stream(stream)
         with torch.cuda.stream(side):

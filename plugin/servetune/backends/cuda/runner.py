@@ -15,6 +15,7 @@ import torch
 from servetune.backends.cuda.engine import CudaEngine
 from servetune.backends.cuda.graph import ALIGNMENT, Graph, Views
 from servetune.backends.cuda.guards import Extremes
+from servetune.backends.cuda.streams import Captures
 from servetune.backends.padded import Seat, seating
 from servetune.backends.runner import CLOSED, Declined, Limits, Then
 from servetune.errors import ServeTuneError, one_line
@@ -55,7 +56,8 @@ class CudaRunner:
         self.input_names, self.output_names = engine.input_names, engine.output_names
         self._limits, self._memory = limits, memory
         self._seat_of, self._mask = seating(padding), padding.mask if padding else None
-        self._lock = threading.Lock()
+        self._captures = Captures(engine.device)
+        self._lock = self._captures.turn
         self._closed = self._never_capturable = False
         self.graphs: dict[Shapes, Graph] = {}
         self._views: dict[Shapes, Views] = {}
@@ -67,9 +69,10 @@ class CudaRunner:
             self._extremes = (
                 None if limits is None else Extremes(engine.dtypes, limits, engine.device)
             )
+            torch.cuda.current_stream().synchronize()  # the engine is loaded for any stream
             with _capturing:
                 engine.prepare(buckets)
-            for shapes in buckets:
+            for shapes in reversed(buckets):  # the largest one's scratch memory holds the others'
                 self._capture(shapes)
 
     def run(
@@ -150,7 +153,8 @@ class CudaRunner:
         if not self._engine.takes(shapes):
             raise ServeTuneError(f"No profile of the engine holds shapes {shapes}.")
         with _capturing:
-            graph = Graph(self._engine, shapes, self._limits, self._mask, self._capturable)
+            captures = self._captures if self._capturable else None
+            graph = Graph(self._engine, shapes, self._limits, self._mask, captures)
         if graph.failure:
             self._stop_capturing(graph.failure)
             self._never_capturable |= "memory" not in graph.failure.lower()
@@ -180,6 +184,7 @@ class CudaRunner:
             for _ in self._engine.free():
                 time.sleep(_BREATH)
             del self._extremes
+        self._captures.close()
 
 
 def _bindable(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

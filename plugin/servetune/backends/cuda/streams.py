@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +16,7 @@ from servetune.versions import end_allocating_to_pool
 
 class Streams(NamedTuple):
     main: torch.cuda.Stream
-    """For loading and capturing."""
+    """For loading, and for a first run before a capture."""
     side: torch.cuda.Stream
     """For what a graph runs beside the engine."""
     calls: torch.cuda.Stream
@@ -22,6 +24,7 @@ class Streams(NamedTuple):
 
 
 _streams: dict[torch.device, Streams] = {}
+_spare: dict[torch.device, list[torch.cuda.Stream]] = {}
 # In torch 2.11 the allocators keep a pointer to a graph whose capture failed.
 _failed: list[torch.cuda.CUDAGraph] = []
 
@@ -37,17 +40,35 @@ def streams_of(device: torch.device) -> Streams:
     return _streams[device]
 
 
-def capture(work: Callable[[], object], device: torch.device) -> torch.cuda.CUDAGraph:
-    """The graph of what `work` enqueues on the current stream. A failure leaves torch usable."""
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
-    with IN_REQUEST:
-        try:
-            _record(graph, pool, work)
-        except BaseException:
-            _failed.append(graph)
-            _recover(pool, device)
-            raise
-    return graph
+class Captures:
+    """Where one engine's graphs are made. They share their scratch memory, so they take turns.
+
+    No other engine has its stream: cuBLAS keeps a workspace for each, which a graph goes on using.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.turn = threading.Lock()
+        """Held from a replay until it has ended."""
+        self._device, self._pool = device, torch.cuda.graph_pool_handle()
+        spare = _spare.setdefault(device, [])
+        self._stream = spare.pop() if spare else torch.cuda.Stream(device, priority=-1)
+        self.close = weakref.finalize(self, spare.append, self._stream)
+
+    def capture(self, work: Callable[[torch.cuda.Stream], object]) -> torch.cuda.CUDAGraph:
+        """The graph of what `work` enqueues, replayed once. A failure leaves torch usable."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            with IN_REQUEST:
+                try:
+                    _record(graph, self._pool, lambda: work(self._stream))
+                except BaseException:
+                    _failed.append(graph)
+                    _recover(self._pool, self._device)
+                    raise
+            with self.turn:
+                graph.replay()
+                self._stream.synchronize()
+        return graph
 
 
 def _record(graph: torch.cuda.CUDAGraph, pool: Any, work: Callable[[], object]) -> None:

@@ -70,7 +70,7 @@ def check_library() -> Finding:
             importlib.import_module("modelopt.onnx.quantization")
         trt.Builder(logger())
     except ServeTuneError as error:
-        return Finding(SUBJECT, "fault", one_line(error).partition(". Run ")[0], remedy)
+        return Finding(SUBJECT, "warning", one_line(error).partition(". Run ")[0], remedy)
     except (ImportError, OSError, RuntimeError, TypeError) as error:
         return Finding(SUBJECT, "fault", one_line(error), remedy)
     tools = "ModelOpt and Polygraphy" if modelopt.is_installed() else "Polygraphy"

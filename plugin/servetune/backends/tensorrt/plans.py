@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from servetune.backends.cuda.engine import Binding
 from servetune.backends.cuda.streams import streams_of
 from servetune.backends.tensorrt.engine import LoadedEngine, enqueue, load_weights, plan_paths
 from servetune.backends.tensorrt.library import is_rtx, trt
@@ -80,8 +81,8 @@ class Plans:
         del self._scratch
 
 
-class FixedContext:
-    """See `Binding`. TensorRT forbids changing a captured context, so each has one to itself."""
+class FixedContext(Binding):
+    """TensorRT forbids changing a captured context, so each has one to itself."""
 
     def __init__(
         self,
@@ -96,7 +97,7 @@ class FixedContext:
         self._scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=stream.device)
         self._context.set_device_memory(self._scratch.data_ptr(), self.scratch_bytes)
 
-    def enqueue(self, stream: torch.cuda.Stream) -> None:
+    def enqueue(self, stream: torch.cuda.Stream, way: int = 0) -> None:
         enqueue(self._context, stream)
 
     def is_capturable(self, stream: torch.cuda.Stream) -> bool:

@@ -9,7 +9,6 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 
-from servetune.backends import DEVICES
 from servetune.control.profile_text import parse_profiles
 from servetune.errors import ServeTuneError
 from servetune.hosts.torchserve.model_config import apply_overrides, parse_assignments
@@ -32,7 +31,7 @@ def build(
     model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The float model.")],
     output: Annotated[Path, _option(None, "The engine to write.", "--output", "-o")],
     backend: Annotated[
-        str, _option(None, f"{', '.join(DEVICES)}; auto goes by the output's ending.")
+        str, _option(None, "onnxruntime, openvino, tensorrt; auto goes by the output's ending.")
     ] = "auto",
     precision: Annotated[str, _option(None, "fp32, fp16, bf16, int8 or fp8.")] = "fp32",
     candidate: Annotated[

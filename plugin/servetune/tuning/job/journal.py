@@ -207,6 +207,8 @@ class Journal:
                 )
                 note = f"Build finished: {build.reason}"
                 self._record(lambda ledger: ledger.finishing(build).noting(note))
+            elif refused := [a.reason for a in self._ended.values() if a.outcome == "refused"]:
+                self._record(lambda ledger: ledger.noting(f"On fresh rows: {refused[0]}"))
             self._record(lambda ledger: ledger.but(runs=ledger.runs + 1))
             self._renew(released=True)
 

@@ -23,8 +23,8 @@ from servetune import versions
 from servetune.backends.onnx.rewriting import exact_patterns
 from servetune.errors import NAME_A_PART, Untunable, one_line, place_of
 from servetune.model import structure
+from servetune.model.callee import distinct_outputs
 from servetune.model.memory import TooLittleMemory, is_out_of_memory
-from servetune.model.route import distinct_outputs
 from servetune.model.sessions import SessionModule
 from servetune.traffic.conditions import EXACT, holds
 from servetune.traffic.layout import Layout

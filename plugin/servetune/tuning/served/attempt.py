@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from servetune import backends
+from servetune.backends.interface import Backend
 from servetune.errors import Damaged, Untunable
 from servetune.model.memory import names_lack_of_memory
 from servetune.policy import MOST_FAILURES, NEW_RULES
@@ -71,16 +72,24 @@ def _search(
     """Candidates for the whole root; and for its parts, if it has no export or a slower one."""
     settings = journal.job.settings
     divisible = source.device.type == "cpu" and not settings.modules
+    usable = backends.usable(source.device.type, journal.job.backends)
+    exporting = [backend for backend in usable if backend.needs != "module"]
+    if ready := [backend for backend in usable if backend.needs == "module"]:
+        makers = _makers(ready, source, samples, journal, selection)  # these wait for no export
+        Pipeline(source, makers, selection, settings).run(exporting)
+    if not exporting:
+        return
     try:
-        makers = _makers(source, samples, journal, selection)
+        makers = _makers(exporting, source, samples, journal, selection)
     except Untunable as error:
-        if error.refusal.kind != "export" or not divisible:
+        copied = ready and (selection.holder or selection.pending)
+        if error.refusal.kind != "export" or not (divisible or copied):
             raise
-        selection.report("whole", "", "skipped", str(error))
-        if not _search_parts(samples, journal, selection, source.work):
+        selection.report("export" if copied else "whole", "", "skipped", str(error))
+        if not (copied or _search_parts(samples, journal, selection, source.work)):
             raise
         return
-    Pipeline(source, makers, selection, settings).run()
+    Pipeline(source, makers, selection, settings).run(ready)
     best = max((report.speedup or 0.0 for report in selection.reports), default=0.0)
     if divisible and 0 < best < settings.min_speedup:
         _search_parts(samples, journal, selection, source.work)
@@ -101,11 +110,15 @@ def _search_parts(samples: Recording, journal: Journal, selection: Publishing, w
 
 
 def _makers(
-    source: ModuleSource, samples: Recording, journal: Journal, selection: Publishing
+    usable: Sequence[Backend],
+    source: ModuleSource,
+    samples: Recording,
+    journal: Journal,
+    selection: Publishing,
 ) -> list[ServedMaker]:
     """An export that fails rules out only the backends that need it."""
     makers, refused = [], {}
-    for backend in backends.usable(source.device.type, journal.job.backends):
+    for backend in usable:
         try:
             makers.append(ServedMaker(backend, source, samples, journal))
         except Untunable as error:

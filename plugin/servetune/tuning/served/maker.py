@@ -49,10 +49,10 @@ class ServedMaker(Maker):
         self._unpadding = source.unpadding if backend.needs == "graph" else None
         self._points = self._sizes_seen()
         self._fixed_only = backend.refuses_ranges()
-        most = 1 if self._fixed_only else settings.max_profiles
+        most = 1 if self._fixed_only or backend.replays else settings.max_profiles
         boxes = fit_boxes(self._points, proved.export.envelope.boxes[-1], most)
         self._envelope = proved.export.envelope.but(boxes=tuple(map(self._valid, boxes)))
-        self._buckets = self._plan_buckets() if backend.needs_profiles else None
+        self._buckets = self._plan_buckets() if backend.needs_profiles or backend.replays else None
 
     def _sizes_seen(self) -> dict[Sizes, float]:
         """By the engine: with a cut, only the samples can tell."""
@@ -82,8 +82,14 @@ class ServedMaker(Maker):
                     f"{why.what}, and the best {MOST_PLANS} hold {share:.0%} of the calls; "
                     f"{why.remedy}, or bring inputs to a few sizes"
                 )
-            else:  # At the most, a plan holds all the weights, at half their size.
+            elif (
+                not self.backend.replays
+            ):  # At the most, a plan holds all the weights, at half their size.
                 self.padding = buckets.first(2 * settings.engine_memory // export.artifact.size)
+        if self.backend.replays and not self.obstacle:
+            self.padding = buckets.for_graphs(settings.engine_memory, widest=bool(why))
+            if why and not self.padding:
+                self.obstacle = f"{why.what}, and those that fit engine_memory hold few calls"
         return buckets
 
     def make(self, recipe: Recipe, label: str, padding: Padding | None) -> tuple[Route, Path]:
@@ -118,10 +124,16 @@ class ServedMaker(Maker):
             timings=timings,
         )
         dtypes = tuple(to_numpy(tensor).dtype.name for tensor in samples.calls[0].inputs)
-        run_trial(Trial(backend=route.backend, order=order, route=route, dtypes=dtypes))
+        if self.backend.needs == "module":  # which only this process has
+            self.backend.build(order)
+            with contextlib.closing(load(route, folder, samples, self._journal)) as loaded:
+                loaded.runner.save_cache(folder)
+        else:
+            run_trial(Trial(backend=route.backend, order=order, route=route, dtypes=dtypes))
         if timings.exists():
             blobs.upload(f"{store.prefix}/{_TIMINGS}", timings)
-        route = self._unpadded(route.but(artifact=describe_artifact(folder)), folder)
+        label += self.backend.suffix(order.engine)
+        route = self._unpadded(route.but(label=label, artifact=describe_artifact(folder)), folder)
         return with_coverage(within_proof(route, samples), samples, self.proved.export), folder
 
     def _unpadded(self, route: Route, folder: Path) -> Route:
@@ -137,7 +149,7 @@ class ServedMaker(Maker):
 
     def better_shapes(self, route: Route, folder: Path) -> Padding | None:
         """By the time and the memory that the candidate takes."""
-        if self._buckets is None:
+        if self._buckets is None or self.backend.replays:
             return None
         memory = self._settings.engine_memory
         shared = self.backend.shared_bytes(folder / self.backend.engine_file)

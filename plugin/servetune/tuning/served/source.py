@@ -6,29 +6,33 @@ import functools
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from servetune.backends.interface import Recipe
+from servetune.backends.interface import Backend, Order, Recipe
 from servetune.backends.onnx.graph import Feed
 from servetune.data import Data, digest
 from servetune.errors import ServeTuneError, Untunable
+from servetune.model.callee import distinct_outputs
 from servetune.model.cutter import Cutter
 from servetune.model.structure import to_numpy
 from servetune.store.records import Export
 from servetune.traffic.layout import BATCH
+from servetune.traffic.padding import LEAST_ROOM
 from servetune.tuning.calibration import holdout
 from servetune.tuning.calibration.scales import collect_ranges
 from servetune.tuning.job.journal import Journal
 from servetune.tuning.original.recording import Recording
 from servetune.tuning.shapes.exporters import best_graph
 from servetune.tuning.shapes.padding_proofs import Unpadding, find_cut
-from servetune.tuning.shapes.proved import PROGRAM_FILE, ProvedShapes
+from servetune.tuning.shapes.proved import NO_FILE, PROGRAM_FILE, ProvedShapes
 from servetune.tuning.source import ModelSource, Ranges
 from servetune.versions import TRY_NEWER_TORCH, traces, zip_equal
 
-_CALIBRATION_ROWS = 256
+_CALIBRATION_ROWS = _SURVEYED = 256
+_WORTH_PACKING = 0.8
 
 
 class Scales(Data):
@@ -60,7 +64,7 @@ class ModuleSource(ModelSource):
         return self.proved("graph").file
 
     def proved(self, form: str) -> ProvedShapes:
-        """The `graph` or the `program`, with the shapes for which it is right."""
+        """The `graph`, the `program` or the `module`, with the shapes for which it is right."""
         if form not in self._forms:
             try:
                 self._forms[form] = self._export(form)
@@ -72,6 +76,8 @@ class ModuleSource(ModelSource):
 
     def _export(self, form: str) -> ProvedShapes:
         samples, journal = self._samples, self._journal
+        if form == "module":
+            return ProvedShapes(samples, self.work / form / NO_FILE, self.threads)
         journal.stage(f"exporting {samples.signature}")
         if form == "program":  # It holds a pickle, so it never enters the store.
             return ProvedShapes(samples, self.work / form / PROGRAM_FILE, self.threads)
@@ -99,13 +105,41 @@ class ModuleSource(ModelSource):
 
     @functools.cached_property
     def feeds(self) -> list[Feed]:
-        envelope, feeds = self.proved("graph").export.envelope, []
+        return self._rows_for("graph")
+
+    def _feeds_of(self, form: str) -> list[Feed]:
+        return self.feeds if form == "graph" else self._rows_for(form)
+
+    def _rows_for(self, form: str) -> list[Feed]:
+        envelope, feeds = self.proved(form).export.envelope, []
         for call, rows in holdout.calibration_rows(self._samples, _CALIBRATION_ROWS):
-            inputs = self.shortened(holdout.take(call, rows, BATCH not in envelope.layout.axes))
+            inputs = holdout.take(call, rows, BATCH not in envelope.layout.axes)
+            inputs = self.shortened(inputs) if form == "graph" else inputs
             if envelope.admits(tuple(tensor.shape for tensor in inputs)):
                 arrays = (to_numpy(tensor.contiguous()) for tensor in inputs)
                 feeds.append(dict(zip_equal(envelope.layout.inputs, arrays)))
         return feeds
+
+    def order(self, backend: Backend, recipe: Recipe, engine: Path, **more: Any) -> Order:
+        samples, inputs = self._samples, self._samples.signature.names
+        return (
+            super()
+            .order(backend, recipe, engine, **more)
+            .but(
+                inputs=inputs,
+                outputs=tuple(distinct_outputs([r.name for r in samples.outputs.rules], inputs)),
+                mask=samples.outputs.mask if self._has_much_padding else None,
+                padding_unused=self._settings.padding_unused,
+            )
+        )
+
+    @functools.cached_property
+    def _has_much_padding(self) -> bool:
+        if (index := self._samples.outputs.mask) is None:
+            return False
+        masks = [call.inputs[index] for call in self._samples.calls[:_SURVEYED]]
+        needed = sum(max(int(m.count_nonzero()), min(m.numel(), LEAST_ROOM)) for m in masks)
+        return needed < _WORTH_PACKING * sum(mask.numel() for mask in masks)
 
     def ranges(self, recipe: Recipe) -> Ranges:
         """By default INT8 clips rare values. FP8 and level channels have room for them."""

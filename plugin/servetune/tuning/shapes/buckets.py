@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from servetune.model.route import LoadedRoute
@@ -31,6 +32,7 @@ _TRIES = 6
 _ROUNDS = 9, 500
 _SECONDS = 3.0
 _WORTH_MORE = 0.97  # of the time that the first shapes take
+_WORTH_GRAPHS = 0.25  # of the calls
 
 Cost = Callable[[Sizes], float]
 
@@ -64,6 +66,34 @@ class Buckets:
         if len(chosen) < room and whole and self._is_cheap(largest):
             chosen.append(largest)
         return self._with(chosen or [self._wide.opt])
+
+    def for_graphs(self, memory: int, widest: bool) -> Padding | None:
+        """Many, where each costs only a CUDA graph. None if they would hold few of the calls.
+
+        Half of `memory` is for the scratch memory that they share, and half for their buffers.
+        """
+        usual, largest = self._elements(self._wide.opt), self._wide.max
+        scratch, buffers = (size / usual for size in self._memory_of(self._wide.opt))
+        self._too_large = memory / 2 / max(scratch, 1)
+        whole = widest and self._allowed(largest) and self._with([largest]).covers(self._wide)
+        spare = [largest] if whole and self._runs(largest) else []
+        chosen = self._choose(
+            padded_cost=lambda sizes: usual + self._elements(sizes),
+            plain_cost=lambda _: 10.0 * self._elements(largest),
+            limit=MOST_PLANS - len(spare),
+            memory=lambda sizes: buffers * self._elements(sizes),
+            budget=memory / 2 - buffers * sum(map(self._elements, spare)),
+        )
+        found = self._with([*chosen, *spare])
+        return found if self._mean(found, lambda _: 1, lambda _: 0) > _WORTH_GRAPHS else None
+
+    def _memory_of(self, sizes: Sizes) -> tuple[float, int]:
+        """The scratch memory of a call in 16 bits, going by the original's, and its buffers."""
+        inputs, device = self._proved.example(sizes), self._samples.original.device
+        torch.cuda.reset_peak_memory_stats(device)
+        outputs = self._proved.answer(inputs, needed=True) or []
+        peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+        return peak / 2, sum(tensor.nbytes for tensor in (*inputs, *inputs, *outputs))
 
     def best_share(self) -> float:
         """The share of the calls that as many shapes as may be built would hold."""

@@ -24,15 +24,23 @@ from servetune.store.target import TargetStore, describe_artifact
 from servetune.traffic.envelope import Envelope
 from servetune.traffic.fitting import clip, wide_box
 from servetune.traffic.layout import BATCH, ROWS, Box, Dims, Layout, Shapes, Sizes, find_layout
-from servetune.tuning.original.export import NAME_A_SMALLER_PART, Exported, Specialized, export
+from servetune.tuning.original.export import (
+    NAME_A_SMALLER_PART,
+    UNBOUNDED,
+    Exported,
+    Specialized,
+    export,
+)
 from servetune.tuning.original.module import USE_FLOAT32
 from servetune.tuning.original.recording import Recording
+from servetune.tuning.original.tables import table_sizes
 from servetune.tuning.shapes.positions import Positions, find_positions
 from servetune.tuning.shapes.resize import resized
 from servetune.versions import zip_equal
 
 GRAPH_FILE = "model.onnx"
 PROGRAM_FILE = "model.pt2"
+NO_FILE = "module"
 
 _FLOAT_TOLERANCE = 0.05  # standard deviations; TF32 and autocast in the original stay well below
 _BISECTIONS = 10
@@ -53,7 +61,7 @@ class ProvedShapes:
         earlier: Export | None = None,
         trace: bool = False,
     ) -> None:
-        """The name of `file` says which form to make. A graph is kept in the `store`."""
+        """The name of `file` says which form to make, if any. A graph is kept in the `store`."""
         self.file, self._is_graph = file, file.name == GRAPH_FILE
         self._samples, self._threads, self._trace = samples, threads, trace
         self._positions: dict[tuple[Dims, ...], list[Positions]] = {}
@@ -128,7 +136,11 @@ class ProvedShapes:
             try:
                 if answer is None:
                     raise Specialized(ones)
-                self._exported = export(self._samples.original, layout, example, file, self._trace)
+                if file.name == NO_FILE:
+                    self._exported = Exported(dict.fromkeys(layout.axes, (1, UNBOUNDED)), ())
+                else:
+                    original = self._samples.original
+                    self._exported = export(original, layout, example, file, self._trace)
                 if self._is_graph:
                     exported.prepare(file, _value_infos(layout, example))
                 if self._start():
@@ -265,7 +277,12 @@ class ProvedShapes:
 
     def _limits(self) -> tuple[tuple[float, float], ...]:
         """Indices may be anywhere in their table, and floats a little outside what was seen."""
-        samples, tables = self._samples, exported.table_sizes(self.file) if self._is_graph else {}
+        samples = self._samples
+        if self._is_graph:
+            tables = exported.table_sizes(self.file)
+        else:
+            answered = next(call for call in samples.calls if samples.reference(call))
+            tables = table_sizes(samples.original, answered.inputs)
         limits, masks = [], samples.screen.masks
         for index, (low, high) in enumerate(samples.value_ranges()):
             name = samples.signature.names[index]

@@ -1,0 +1,131 @@
+"""An exported program, read for its products and for the constants that they take."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+CONVOLUTIONS = {"conv1d", "conv2d", "conv3d", "convolution"}
+CONVOLUTIONS |= {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
+ATTENTION = "scaled_dot_product_attention"
+_PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", ATTENTION}
+_PRODUCTS |= CONVOLUTIONS
+_HIDE_NAN = {"nan_to_num", "fmax", "fmin", "nansum", "nanmean", "topk", "sort", "sign"}
+
+
+class Seen(NamedTuple):
+    """A tensor in the example call."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+class Product(NamedTuple):
+    """One operator that may run in fewer bits; or linear layers of one input, which are joined."""
+
+    nodes: tuple[fx.Node, ...]
+    is_layer: bool
+    """It is `linear`, with constant weights."""
+
+    @property
+    def name(self) -> str:
+        return self.nodes[0].name
+
+    @property
+    def input(self) -> fx.Node:
+        return self.nodes[0].all_input_nodes[0]
+
+
+def kind(node: fx.Node) -> str:
+    """The operator's name in ATen, or nothing."""
+    packet = getattr(node.target, "overloadpacket", None)
+    return packet.__name__ if packet else ""
+
+
+def bias_of(layer: fx.Node) -> fx.Node | None:
+    bias = layer.args[2] if len(layer.args) > 2 else layer.kwargs.get("bias")
+    return bias if isinstance(bias, fx.Node) else None
+
+
+class Program:
+    def __init__(self, file: Path) -> None:
+        exported = torch.export.load(file)
+        self.example: tuple[Tensor, ...] = exported.example_inputs[0]
+        # With nothing written in place, a value may be kept in any form.
+        self.module: Any = exported.run_decompositions({}).module(check_guards=False)
+        graph = self.module.graph
+        self.inputs = [node for node in graph.nodes if node.op == "placeholder"]
+        self.outputs: Sequence[fx.Node] = graph.output_node().args[0]
+        self.varying = [
+            [dim for dim, size in enumerate(node.meta["val"].shape) if not isinstance(size, int)]
+            for node in self.inputs
+        ]
+        self.nodes = [n for n in graph.nodes if n.op == "call_function" and n.users]
+        self.constants = {node for node in graph.nodes if node.op == "get_attr"}
+        for node in self.nodes:
+            sources = node.all_input_nodes
+            if sources and self.constants.issuperset(sources):
+                self.constants.add(node)
+        self.seen: dict[fx.Node, Seen] = {}
+        self.run(self.example, self._note)
+        self.products = self._find_products()
+
+    def _note(self, node: fx.Node, value: object, arguments: object) -> None:
+        if isinstance(value, Tensor):
+            self.seen[node] = Seen(value.shape, value.dtype)
+
+    def run(
+        self, inputs: Sequence[Tensor], tell: Callable[[fx.Node, Any, Any], None] | None = None
+    ) -> Sequence[Tensor]:
+        """As exported. `tell` gets each node with its value and its arguments."""
+
+        class Telling(fx.Interpreter):
+            def run_node(self, n: fx.Node) -> Any:
+                value = super().run_node(n)
+                if tell:
+                    tell(n, value, self.fetch_args_kwargs_from_env(n))
+                return value
+
+        with torch.no_grad():
+            outputs: Sequence[Tensor] = Telling(self.module).run(
+                *inputs, enable_io_processing=False
+            )
+        return outputs
+
+    def constant(self, node: Any) -> Any:
+        if node.op == "get_attr":
+            return operator.attrgetter(node.target)(self.module)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.constant)
+        with torch.no_grad():
+            return node.target(*args, **kwargs)
+
+    def _find_products(self) -> list[Product]:
+        groups: dict[tuple[fx.Node, bool], list[fx.Node]] = {}
+        for node in self.nodes:
+            single = node in self.seen and self.seen[node].dtype == torch.float32
+            if single and kind(node) in _PRODUCTS and node not in self.constants:
+                first, *rest = node.all_input_nodes
+                is_layer = kind(node) == "linear" and bool(rest) and self.constants.issuperset(rest)
+                is_layer = is_layer and len(self.seen[rest[0]].shape) == 2
+                groups.setdefault((first if is_layer else node, is_layer), []).append(node)
+        return [Product(tuple(nodes), is_layer) for (_, is_layer), nodes in groups.items()]
+
+    @functools.cached_property
+    def show_nan(self) -> set[fx.Node]:
+        """The nodes from which no operator could make a finite answer of NaN."""
+        hiding: set[fx.Node] = set()
+        for node in reversed(self.nodes):
+            decides = node in self.seen and not self.seen[node].dtype.is_floating_point
+            if decides or kind(node) in _HIDE_NAN or node in hiding:
+                hiding.update(n for n in node.all_input_nodes if not _is_size(n))
+        return set(self.nodes) - hiding
+
+
+def _is_size(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), (int, torch.SymInt))

@@ -1,0 +1,181 @@
+"""What the calibration set says of a program: each product's precision, and whether rows pack."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_map_only
+
+from servetune.backends.inductor.lowering import HALF, Choice, Lowered
+from servetune.backends.inductor.packing import Packing
+from servetune.backends.inductor.program import ATTENTION, CONVOLUTIONS, Product, Program, kind
+from servetune.backends.interface import Order
+from servetune.errors import ServeTuneError
+from servetune.traffic.rows import has_trailing_padding
+from servetune.versions import zip_equal
+
+_MOST_BATCHES = 128
+_LARGEST_HALF = 65504 / 4
+_LEAST_SHARE = 0.1  # of the largest layer's work, to be worth eight bits
+_CLEARLY_SLOWER = 1.5
+_PROOFS = 3, 12
+_ROUNDING = 0.01  # standard deviations
+_RANKED_ON = 8
+
+
+class Study:
+    def __init__(self, order: Order) -> None:
+        self._order, self.program = order, Program(order.source)
+        files = sorted(order.batches.iterdir())[:_MOST_BATCHES] if order.batches else []
+        if not files:
+            raise ServeTuneError("no recorded row is set aside for calibration yet")
+        examples = list(zip_equal(order.inputs, self.program.example))
+        self._batches = [
+            [feed[name].to(like) for name, like in examples]
+            for feed in map(safetensors.torch.load_file, files)
+        ]
+
+    def choices(self) -> dict[str, Choice]:
+        recipe, peaks, slow = self._order.recipe, self._peaks, self._slower_in_half()
+        eight = {p.name for p in self._quantizable()} if recipe.quantized else set()
+        if recipe.quantized and not eight:
+            raise ServeTuneError("the model has no linear layer that can be guarded in FP8")
+        choices = {}
+        for product in self.program.products:
+            # Attention's mask is meant to be huge.
+            most = 3 if kind(product.nodes[0]) == ATTENTION else None
+            tensors = [t for node in product.nodes for t in (node, *node.all_input_nodes[:most])]
+            if product.name not in slow and all(peaks[t] < _LARGEST_HALF for t in tensors):
+                small = product.name in eight and product.name not in recipe.keep_float
+                choices[product.name] = Choice(HALF, peaks[product.input] if small else None)
+        return choices
+
+    @functools.cached_property
+    def _peaks(self) -> dict[fx.Node, float]:
+        """The largest magnitude in what the products take and give."""
+        nodes = (node for product in self.program.products for node in product.nodes)
+        watched = {each for node in nodes for each in (node, *node.all_input_nodes)}
+        found: dict[fx.Node, list[Tensor]] = defaultdict(list)
+
+        def note(node: fx.Node, value: Any, _: object) -> None:
+            if node in watched and isinstance(value, Tensor) and value.numel():
+                found[node].append(value.float().abs().max())
+
+        for batch in self._batches:
+            self.program.run(batch, note)
+        return defaultdict(float, {n: float(torch.stack(each).max()) for n, each in found.items()})
+
+    def _quantizable(self) -> list[Product]:
+        seen, layers = self.program.seen, [p for p in self.program.products if p.is_layer]
+
+        def sizes(layer: Product) -> tuple[int, int]:
+            return seen[layer.input].shape[-1], sum(seen[node].shape[-1] for node in layer.nodes)
+
+        work = {p: seen[p.input].shape.numel() * sizes(p)[1] for p in layers}
+        return [
+            layer
+            for layer in layers
+            if work[layer] >= _LEAST_SHARE * max(work.values())
+            and not any(size % 16 for size in sizes(layer))
+            and self.program.show_nan.issuperset(layer.nodes)
+        ]
+
+    def _slower_in_half(self) -> set[str]:
+        """For some convolutions, as wav2vec2's grouped one, cuDNN has no good kernel in 16 bits."""
+        slow = set()
+
+        def compare(node: Any, value: Any, arguments: Any) -> None:
+            if kind(node) in CONVOLUTIONS and value.is_cuda and value.dtype == torch.float32:
+                halved = tree_map_only(Tensor, _as_compiled, arguments)
+                if _gpu_ms(node.target, *halved) > _CLEARLY_SLOWER * _gpu_ms(
+                    node.target, *arguments
+                ):
+                    slow.add(node.name)
+
+        self.program.run(self.program.example, compare)
+        return slow
+
+    def packing(self) -> Packing | None:
+        """If no answer depends on what the layers make of padding."""
+        if (mask := self._order.mask) is None:
+            return None
+        padded = [b for b in self._batches if not b[mask].all()]
+        witnesses = [b for b in padded if has_trailing_padding(b[mask].numpy(force=True))]
+        witnesses = witnesses[: _PROOFS[1]]
+        shape = self.program.example[mask].shape
+        layers = (self.program.seen[p.input].shape for p in self.program.products if p.is_layer)
+        if len(witnesses) < _PROOFS[0] or not any(each[:-1] == shape for each in layers):
+            return None
+        lowered = Lowered(self.program, {}, mask)
+        if not all(self._is_unchanged(lowered, inputs, inputs[mask] != 0) for inputs in witnesses):
+            return None
+        fillers = {}
+        for index, example in enumerate(self.program.example):
+            if index != mask and example.shape == shape:
+                values = torch.cat([inputs[index][inputs[mask] == 0] for inputs in witnesses])
+                if values.min() == values.max():
+                    fillers[index] = float(values[0])
+        return Packing(mask=mask, fillers=fillers)
+
+    def _is_unchanged(self, lowered: Lowered, inputs: Sequence[Tensor], real: Tensor) -> bool:
+        try:
+            outputs = lowered.answer(inputs, int(real.sum()))
+        except (RuntimeError, IndexError):  # some other axis is as long as the mask in the example
+            return False
+        for found, expected in zip_equal(outputs, self.program.run(inputs)):
+            if self._order.padding_unused and expected.shape[:2] == real.shape:
+                found, expected = found[real], expected[real]
+            spread = expected.double().std() if expected.numel() > 1 else expected.abs()
+            if not ((found.double() - expected.double()).abs() <= _ROUNDING * spread).all():
+                return False
+        return True
+
+    def most_sensitive(self, seconds: float) -> list[str]:
+        """The layers that can have eight bits, by how far each alone moves the outputs."""
+        batches = self._batches[:_RANKED_ON]
+        expected = [self.program.run(batch) for batch in batches]
+        layers, harm = self._quantizable(), {}
+        for done, layer in enumerate(layers):
+            started = time.monotonic()
+            lowered = Lowered(self.program, {layer.name: Choice(HALF, self._peaks[layer.input])})
+            errors: list[float] = []
+            for batch, outputs in zip(batches, expected):
+                errors += map(_error, lowered.answer(batch), outputs)
+                if not done and time.monotonic() - started > seconds / len(layers):
+                    batches = batches[: len(errors) // len(outputs)]
+                    break
+            harm[layer.name] = sum(errors)
+        return sorted(harm, key=lambda name: -harm[name])
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    found, expected = found.double(), expected.double()
+    error = float((found - expected).square().sum() / (expected.square().sum() + 1e-30))
+    return math.inf if math.isnan(error) else error
+
+
+def _as_compiled(tensor: Tensor) -> Tensor:
+    layout = torch.channels_last if tensor.ndim == 4 else torch.contiguous_format
+    return tensor.to(HALF, memory_format=layout)
+
+
+def _gpu_ms(function: Any, args: Any, kwargs: Any) -> float:
+    """The least of a few runs. The GPU is kept waiting, so that the host's time does not count."""
+    times = []
+    for _ in range(6):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(500_000)
+        start.record()
+        function(*args, **kwargs)
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return float(min(times))

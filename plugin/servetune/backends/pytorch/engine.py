@@ -1,0 +1,115 @@
+"""The copy of a module in another precision, as an engine."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from servetune.backends.cuda.function import BoundFunction, FunctionEngine
+from servetune.backends.interface import Callee
+from servetune.data import Data
+from servetune.traffic.layout import Shapes
+
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+class Description(Data):
+    """The whole engine file. The weights are the worker's own."""
+
+    precision: str
+    profiles: tuple[dict[str, Any], ...]
+    """They tell one build's file from another's, which a ban goes by."""
+
+
+class PrivateCopy(FunctionEngine):
+    def __init__(self, description: Description, device: torch.device, callee: Callee) -> None:
+        super().__init__()
+        self.device, self._call, self._dtype = device, callee.call, _DTYPES[description.precision]
+        self.input_names, self.output_names = callee.input_names, callee.output_names
+        self.dtypes = callee.dtypes
+        self._module = callee.read(functools.partial(_copy, dtype=self._dtype))
+        self._autocast = callee.autocast
+        self._has_run = False
+        self._fixed: Collection[Shapes] = ()
+        self._captured: dict[int, Tensor] = {}
+
+    def prepare(self, fixed: Collection[Shapes]) -> None:
+        self._fixed = set(fixed)
+
+    def takes(self, shapes: Shapes) -> bool:
+        return shapes in self._fixed
+
+    def bind(self, inputs: Sequence[Tensor], stream: torch.cuda.Stream) -> BoundFunction:
+        bound = super().bind(inputs, stream)
+        # A graph holds addresses, and the module may replace a cache for the next shape.
+        self._captured |= {id(tensor): tensor for tensor, _ in _tensors(self._module)}
+        return bound
+
+    def _compute(self, inputs: Sequence[Tensor], way: int) -> Sequence[Tensor]:
+        inputs = [_lowered(tensor, self._dtype) for tensor in inputs]
+        if not self._has_run:
+            self._mend(inputs)
+            self._has_run = True
+        return self._forward(inputs)
+
+    def _forward(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        on = self._autocast is not None
+        autocast = torch.autocast(self.device.type, self._autocast, on, cache_enabled=False)
+        with autocast, torch.jit.optimized_execution(False):  # it would compile during a capture
+            return self._call(self._module, inputs)
+
+    def _mend(self, inputs: Sequence[Tensor]) -> None:
+        """Float32 may reach a layer of 16 bits: from a buffer, or else from the module's code."""
+        if self._dtype != torch.float32 and not self._runs(inputs):
+            for buffer in self._module.buffers():
+                buffer.data = _lowered(buffer, self._dtype)
+            if not self._runs(inputs):
+                self._autocast = self._dtype
+
+    def _runs(self, inputs: Sequence[Tensor]) -> bool:
+        try:
+            self._forward(inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError):
+            return False
+        return True
+
+    def free(self) -> Iterator[None]:
+        self._captured.clear()
+        del self._module
+        yield
+
+
+def _copy(module: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """A layer with no parameters keeps its buffers as they are: rotary angles need 32 bits."""
+    memo: dict[int, Any] = {}
+    for tensor, is_weight in _tensors(module):
+        lowers = is_weight and tensor.dtype == torch.float32
+        own = tensor.detach().to(dtype if lowers else tensor.dtype, copy=True)
+        memo[id(tensor)] = nn.Parameter(own, False) if isinstance(tensor, nn.Parameter) else own
+    twin = copy.deepcopy(module, memo)
+    for layer in twin.modules():
+        if isinstance(layer, torch.jit.ScriptModule):  # it copies its own weights
+            layer.to(dtype)
+        elif isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters()
+    return twin
+
+
+def _tensors(module: nn.Module) -> Iterator[tuple[Tensor, bool]]:
+    """Each, and whether its layer has parameters."""
+    for layer in module.modules():
+        parameters = list(layer.parameters(recurse=False))
+        for value in (*parameters, *layer.buffers(recurse=False), *vars(layer).values()):
+            if isinstance(value, Tensor):
+                yield value, bool(parameters)
+
+
+def _lowered(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.dtype == torch.float32 else tensor

@@ -1,0 +1,79 @@
+"""The private copy of a module. Its CUDA graphs are tested in tests/gpu."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from servetune.backends.pytorch.engine import Description, PrivateCopy
+from servetune.errors import ServeTuneError
+from servetune.model import structure
+from servetune.model.callee import callee_of
+from servetune.model.watch import Watch
+from servetune.traffic.signature import Signature
+from support import zoo
+
+CPU = torch.device("cpu")
+X = torch.randn(4, 16, generator=torch.Generator().manual_seed(0))
+
+
+class Centre(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.full((16,), 0.1))
+
+    def forward(self, x):
+        return x - self.mean
+
+
+class FromBuffer(zoo.Classifier):
+    def __init__(self):
+        super().__init__()
+        self.body.insert(0, Centre())
+
+
+class FromCode(zoo.Classifier):
+    def forward(self, x):
+        return super().forward(x + torch.ones(16))
+
+
+def copy_of(module, precision="fp16", watch=None):
+    arguments = structure.describe(structure.flatten_call((X,), {}, []))
+    route = SimpleNamespace(
+        signature=Signature(module="", arguments=arguments, names=("x",), autocast=None),
+        outputs=SimpleNamespace(dtypes=("float32",), rules=[SimpleNamespace(name="output")]),
+    )
+    callee = callee_of(route, module, CPU, watch)
+    return PrivateCopy(Description(precision=precision, profiles=()), CPU, callee)
+
+
+@pytest.mark.parametrize("kind", [zoo.Classifier, FromBuffer, FromCode, zoo.Traced])
+def test_it_answers_in_the_originals_dtype_and_leaves_the_original_as_it_was(kind):
+    module = kind().eval()
+    module = module.finished() if hasattr(module, "finished") else module
+    before = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+    engine = copy_of(module)
+    (found,) = engine.run([X])
+    torch.testing.assert_close(found, module(X), atol=0.02, rtol=0)
+    assert {weight.dtype for weight in engine._module.parameters()} == {torch.float16}
+    assert (engine._autocast is not None) == (kind is FromCode)
+    torch.testing.assert_close(dict(module.state_dict()), before, atol=0, rtol=0)
+
+
+def test_in_fp32_it_shares_no_weight():
+    module = zoo.make("Classifier")
+    engine, expected = copy_of(module, "fp32"), module(X)
+    module.classifier.weight.data.zero_()
+    assert engine.run([X])[0].equal(expected)
+
+
+def test_a_module_that_a_request_has_changed_is_not_copied(monkeypatch):
+    monkeypatch.setattr("servetune.model.callee._PAUSE", 0)
+    module = zoo.make("Classifier")
+    watch, bias = Watch(module), module.classifier.bias
+    module.classifier.bias = nn.Parameter(bias + 1)
+    with pytest.raises(ServeTuneError, match="never as it was loaded"):
+        copy_of(module, watch=watch)
+    module.classifier.bias = bias
+    assert copy_of(module, "fp32", watch).run([X])[0].equal(module(X))
