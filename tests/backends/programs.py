@@ -58,6 +58,7 @@ def order_for(module, calls, folder, precision="fp16", varying=(0, 1), **more):
         batches=folder / "batches",
         device=str(calls[0][0].device),
         threads=1,
+        profiles=(dict.fromkeys(names, {"min": [1, 1], "opt": [1, 1], "max": [64, 200]}),),
         inputs=names,
         outputs=("output",),
         **more,

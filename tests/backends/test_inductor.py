@@ -8,13 +8,15 @@ from hypothesis import strategies as st
 from torch import nn
 
 from backends.programs import Encoder, order_for, texts
-from servetune.backends.inductor.lowering import EIGHT, HALF, Lowered
+from servetune.backends.inductor.lowering import Lowered
 from servetune.backends.inductor.packing import Packing, Seats, rooms
+from servetune.backends.inductor.packing_proof import find_packing
+from servetune.backends.inductor.products import EIGHT, HALF, unfolded_conv1d
 from servetune.backends.inductor.study import Study
 from servetune.errors import ServeTuneError
 from support import zoo
 
-MODERN = {"local_attention": 8, "global_attn_every_n_layers": 2}
+MODERN = {"local_attention": 128, "global_attn_every_n_layers": 2}
 MODERN |= dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 1)
 
 
@@ -39,24 +41,32 @@ def lowered(module, calls, folder, precision, varying=(0,)):
     return Lowered(study.program, study.choices())
 
 
-@pytest.mark.parametrize(("kind", "config"), [("bert", {}), ("modernbert", MODERN)])
-def test_packed_rows_give_the_originals_answers(tmp_path, kind, config):
+def packed(module, folder, **more):
+    order = order_for(module, texts(), folder, mask=1, **more)
+    study = Study(order)
+    return study, find_packing(study.program, study.batches, order)
+
+
+@pytest.mark.parametrize(("kind", "config", "by_row"), [("bert", {}, 2), ("modernbert", MODERN, 1)])
+def test_packed_rows_give_the_originals_answers(tmp_path, kind, config, by_row):
+    """ModernBERT's second layer has a window, which is longer than any of the samples."""
     module = Encoder(kind, **config)
-    study = Study(order_for(module, texts(), tmp_path, mask=1))
-    assert study.packing() == Packing(mask=1, fillers={0: 0})
+    study, packing = packed(module, tmp_path)
+    assert (packing.fillers, len(packing.by_row)) == ({0: 0}, by_row)
     ids, mask = texts(8, batch=9)[-1]
     with torch.no_grad():
         (expected,) = module(ids, mask)
     for choices, tolerance in (({}, 1e-4), (study.choices(), 0.03)):
-        (found,) = Lowered(study.program, choices, 1).answer((ids, mask), int(mask.sum()))
+        lowered = Lowered(study.program, choices, packing.but(by_row=()))
+        (found,) = lowered.answer((ids, mask), int(mask.sum()))
         torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+    assert lowered.answer((ids.clamp(5), mask), mask.numel())[0].isnan().all()
 
 
 @pytest.mark.parametrize("unused", [False, True])
 def test_outputs_at_padding_are_dropped_only_if_they_are_declared_unused(tmp_path, unused):
-    module = Encoder("bert", every=True)
-    study = Study(order_for(module, texts(), tmp_path, mask=1, padding_unused=unused))
-    assert (study.packing() is not None) == unused
+    _, packing = packed(Encoder("bert", every=True), tmp_path, padding_unused=unused)
+    assert (packing is not None) == unused
 
 
 def test_a_model_that_reads_its_padding_is_not_packed(tmp_path):
@@ -64,18 +74,16 @@ def test_a_model_that_reads_its_padding_is_not_packed(tmp_path):
         def forward(self, ids, mask):
             return (super().forward(ids, mask)["logits"],)
 
-    assert Study(order_for(Reads(), texts(), tmp_path, mask=1)).packing() is None
+    assert packed(Reads(), tmp_path)[1] is None
 
 
 @given(st.lists(st.lists(st.booleans(), min_size=5, max_size=5), min_size=1), st.floats(0, 1))
-def test_real_positions_always_come_back_and_no_other_holds_their_values(mask, spare):
+def test_real_positions_come_back_and_padding_is_zero(mask, spare):
     mask = torch.tensor(mask)
     room = max(1, int(mask.sum()) + int(spare * (~mask).sum()))
     values = torch.arange(1.0, mask.numel() + 1).reshape(*mask.shape, 1)
     seats = Seats(mask, torch.arange(room))
-    back = seats.unpack(seats.pack(values))
-    assert back[mask].equal(values[mask]) and ((back == values) | (back == 0)).all()
-    assert int(back.count_nonzero()) == room
+    assert seats.unpack(seats.pack(values)).equal(values * mask[..., None])
 
 
 @given(st.lists(st.integers(1, 200), min_size=1, max_size=40))
@@ -86,11 +94,13 @@ def test_a_call_gets_the_least_room_that_holds_it(lengths):
     assert room == min(each for each in offered if each >= sum(lengths))
 
 
-def test_padding_of_another_kind_than_the_proofs_is_computed():
-    ids, mask = zoo.tokens(torch.Generator(), length=20, batch=16, pad_to=100)
-    packing = Packing(mask=1, fillers={0: 1})
-    assert packing.way([ids + 1 - mask, mask]) > 0
-    assert packing.way([ids + 5, mask]) == packing.way([ids.flip(1), mask.flip(1)]) == 0
+@given(st.integers(1, 4), st.integers(1, 3), st.integers(0, 3), st.integers(1, 2), st.booleans())
+def test_an_unfolded_convolution_is_the_same(width, stride, padding, dilation, grouped):
+    torch.manual_seed(0)
+    groups = 1 + grouped
+    tensors = torch.randn(2, 4, 11), torch.randn(6, 4 // groups, width), torch.randn(6)
+    arguments = *tensors, [stride], [padding], [dilation], groups
+    torch.testing.assert_close(unfolded_conv1d(*arguments), torch.conv1d(*arguments))
 
 
 def test_an_activation_that_would_saturate_fp8_shows_as_nan(tmp_path):
@@ -112,7 +122,10 @@ def test_there_is_no_fp8_where_nan_could_be_hidden(tmp_path, after):
 def test_a_product_that_would_overflow_stays_in_fp32(tmp_path):
     module, calls = Layers(gain=1e5), rows()
     half = lowered(module, calls, tmp_path, "fp16")
-    assert [choice.dtype for choice in half.choices.values()] == [HALF, torch.float32]
+    assert [half.weights[f"{name}.matrix"].dtype for name in ("linear", "linear_1")] == [
+        HALF,
+        torch.float32,
+    ]
     torch.testing.assert_close(half.answer(calls[0]), module(*calls[0]), atol=0.01, rtol=0)
 
 

@@ -159,9 +159,13 @@ class Backend(ABC):
         """In place of `load`, if it `needs` the module."""
         raise NotImplementedError
 
-    def suffix(self, engine: Path) -> str:
-        """For a candidate's label: what the build has done of itself, and only for speed."""
-        return ""
+    def packs(self, engine: Path) -> bool:
+        """Whether it skips padding. Then it is right only where that trails."""
+        return False
+
+    def builds_apart(self) -> bool:
+        """Whether a build is long and leaves the device idle, so that others may run beside it."""
+        return False
 
     def sensitive_layers(self, order: Order, seconds: float) -> list[str]:
         """Of a program: what `keep_float` may name, the most harmed first."""

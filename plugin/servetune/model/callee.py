@@ -40,7 +40,8 @@ def callee_of(route: Route, root: nn.Module, device: torch.device, watch: Watch 
         structure.flatten(module.forward(*args, **kwargs), outputs)
         return outputs
 
-    dtypes = [*structure.dtypes(arguments), *(getattr(torch, n) for n in route.outputs.dtypes)]
+    dtypes = structure.dtypes(signature.arguments)
+    dtypes += [getattr(torch, name) for name in route.outputs.dtypes]
     autocast = getattr(torch, signature.autocast) if signature.autocast else None
     return Callee(read, call, signature.names, output_names(route), dtypes, autocast)
 

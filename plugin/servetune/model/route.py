@@ -171,7 +171,7 @@ class LoadedRoute:
             for part in self._parts:
                 part.warm()
             return
-        dtypes = structure.dtypes(structure.revive(self.route.signature.arguments, self.device))
+        dtypes = structure.dtypes(self.route.signature.arguments)
         for example in self.route.envelope.examples():
             inputs = [
                 torch.full(shape, value, dtype=dtype, device=self.device)

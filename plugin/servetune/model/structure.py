@@ -101,10 +101,6 @@ def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
         yield from leaves(child, (*path, key))
 
 
-def dtypes(node: Node) -> list[torch.dtype]:
-    return [leaf[1] for _, leaf in leaves(node) if leaf[0] == TENSOR]
-
-
 def opaque(node: Node) -> str | None:
     """The type of the first thing in a structure that cannot be put together again."""
     return next((leaf[1] for _, leaf in leaves(node) if leaf[0] == OPAQUE), None)
@@ -209,6 +205,14 @@ def revive(described: Sequence[Any], device: torch.device) -> Node:
         raise Untunable(what, "Import that class at the top of the handler.")
     children = tuple(revive(child, device) for child in rest[0])
     return tag, kind, children, *map(tuple, rest[1:])
+
+
+def dtypes(described: Sequence[Any]) -> list[torch.dtype]:
+    """Of the tensors in what `describe` gave. Its classes need not be loaded."""
+    tag, detail, *rest = described
+    if tag in (SEQUENCE, MAPPING, FIELDS):
+        return [dtype for child in rest[0] for dtype in dtypes(child)]
+    return [getattr(torch, detail)] if tag == TENSOR else []
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -8,9 +8,6 @@ from servetune.data import Data
 from servetune.traffic.layout import Box, Dims, Layout, Shapes, Sizes
 from servetune.versions import zip_equal
 
-LEAST_ROOM = 384
-"""Below this many positions in a call, a GPU takes no less time."""
-
 
 class Padding(Data):
     """Which axes may be padded with zeros, and up to what."""

@@ -45,6 +45,14 @@ class Maker(ABC):
     def make(self, recipe: Recipe, label: str, padding: Padding | None) -> tuple[Route, Path]:
         """A route, and a new folder with its engine."""
 
+    def start(self, recipe: Recipe) -> None:
+        """It will most likely be asked to `make` this one, and may begin."""
+        return None
+
+    def finish(self) -> None:
+        """It will be asked for no more."""
+        return None
+
     def better_shapes(self, route: Route, folder: Path) -> Padding | None:
         """Fixed shapes at which the candidate would be faster."""
         return None
@@ -79,8 +87,11 @@ class Pipeline:
 
     def run(self, others: Collection[Backend] = ()) -> None:
         """The selection then holds the result. The `others` have had their turn, or will."""
-        selection = self._selection
-        for maker, recipe in self._recipes():
+        selection, recipes = self._selection, list(self._recipes())
+        for maker, recipe in recipes:
+            if not (recipe.impossible or maker.obstacle or recipe.unless):
+                maker.start(recipe)
+        for maker, recipe in recipes:
             passed = {t.recipe.precision for t in self._of(maker) if t.is_settled}
             if reason := recipe.impossible or maker.obstacle:
                 selection.report(recipe.label, recipe.precision, "skipped", reason)
@@ -101,6 +112,7 @@ class Pipeline:
                 best = next(t for t in self._of(maker) if t.report.label == favourite.label)
                 for variant in maker.backend.variants(best.recipe, self._source):
                     self._try(maker, variant, best.spent)
+            maker.finish()
 
     def _hopeless(self, maker: Maker, recipe: Recipe) -> str | None:
         """A second try at a precision may mend its accuracy, but not its speed."""
@@ -193,6 +205,8 @@ class Pipeline:
             except Exception:
                 log.exception("The layers could not be ranked.")
                 return
+            for variant in milder:
+                maker.start(variant)
             for variant in milder:
                 *_, spent, report, fast, _ = self._try(maker, variant, spent)
                 waits = report.verdict == "undecided" and report.rows < QUICK_ROWS // 2

@@ -51,8 +51,11 @@ class Inductor(Backend):
     def load(self, engine: Path, device: str, threads: int) -> Package:
         return Package(engine, torch.device(device))
 
-    def suffix(self, engine: Path) -> str:
-        return "+packed" if Description.beside(engine).packing else ""
+    def packs(self, engine: Path) -> bool:
+        return Description.beside(engine).packing is not None
+
+    def builds_apart(self) -> bool:
+        return True
 
 
 BACKEND = Inductor()

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from servetune.backends.inductor.engine import DESCRIPTION, WEIGHTS, Description
 from servetune.backends.inductor.lowering import Lowered
+from servetune.backends.inductor.packing_proof import find_packing
 from servetune.backends.inductor.study import Study
 from servetune.backends.interface import Order
 
@@ -26,11 +27,13 @@ def compile_package(order: Order) -> None:
     if order.device != "cpu":
         torch.cuda.set_device(order.device)
     study = Study(order)
-    program, packing = study.program, study.packing()
-    lowered = Lowered(program, study.choices(), packing.mask if packing else None)
+    program, packing = study.program, find_packing(study.program, study.batches, order)
+    if packing and (order.device == "cpu" or torch.cuda.get_device_capability() < (8, 0)):
+        packing = packing.but(by_row=())  # FlashAttention has no kernel there
+    lowered = Lowered(program, study.choices(), packing)
     example, varying = [t.contiguous() for t in program.example], list(program.varying)
     if packing:
-        room = max(2, example[packing.mask].numel() // 2) + 1
+        room = example[packing.mask].numel() - 1
         example.append(torch.arange(room, device=order.device))
         varying.append([0])
     _compile(lowered, example, varying, order)

@@ -48,9 +48,15 @@ def kind(node: fx.Node) -> str:
     return packet.__name__ if packet else ""
 
 
-def bias_of(layer: fx.Node) -> fx.Node | None:
-    bias = layer.args[2] if len(layer.args) > 2 else layer.kwargs.get("bias")
-    return bias if isinstance(bias, fx.Node) else None
+def arguments_of(node: Any) -> dict[str, Any]:
+    """By name, with the defaults."""
+    defaults = {each.name: each.default_value for each in node.target._schema.arguments}
+    return defaults | dict(zip(defaults, node.args)) | dict(node.kwargs)
+
+
+def is_filter(node: fx.Node) -> bool:
+    """These are stored with their channels last."""
+    return any(kind(user) == "conv2d" and user.args[1] is node for user in node.users)
 
 
 class Program:
@@ -75,6 +81,7 @@ class Program:
         self.seen: dict[fx.Node, Seen] = {}
         self.run(self.example, self._note)
         self.products = self._find_products()
+        self.product_of = {node: product for product in self.products for node in product.nodes}
 
     def _note(self, node: fx.Node, value: object, arguments: object) -> None:
         if isinstance(value, Tensor):

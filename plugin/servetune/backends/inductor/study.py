@@ -1,4 +1,4 @@
-"""What the calibration set says of a program: each product's precision, and whether rows pack."""
+"""What the calibration set says of a program: how each product is best computed."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import functools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import safetensors.torch
@@ -14,20 +13,18 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_map_only
 
-from servetune.backends.inductor.lowering import HALF, Choice, Lowered
-from servetune.backends.inductor.packing import Packing
+from servetune.backends.inductor.lowering import Lowered
+from servetune.backends.inductor.products import HALF, Choice, unfolded_conv1d
 from servetune.backends.inductor.program import ATTENTION, CONVOLUTIONS, Product, Program, kind
 from servetune.backends.interface import Order
 from servetune.errors import ServeTuneError
-from servetune.traffic.rows import has_trailing_padding
 from servetune.versions import zip_equal
 
 _MOST_BATCHES = 128
 _LARGEST_HALF = 65504 / 4
 _LEAST_SHARE = 0.1  # of the largest layer's work, to be worth eight bits
-_CLEARLY_SLOWER = 1.5
-_PROOFS = 3, 12
-_ROUNDING = 0.01  # standard deviations
+_CLEARLY = 1.5
+_UNFOLDING_FAVOUR = 4
 _RANKED_ON = 8
 
 
@@ -38,13 +35,13 @@ class Study:
         if not files:
             raise ServeTuneError("no recorded row is set aside for calibration yet")
         examples = list(zip_equal(order.inputs, self.program.example))
-        self._batches = [
+        self.batches = [
             [feed[name].to(like) for name, like in examples]
             for feed in map(safetensors.torch.load_file, files)
         ]
 
     def choices(self) -> dict[str, Choice]:
-        recipe, peaks, slow = self._order.recipe, self._peaks, self._slower_in_half()
+        recipe, peaks, timed = self._order.recipe, self._peaks, self._convolutions()
         eight = {p.name for p in self._quantizable()} if recipe.quantized else set()
         if recipe.quantized and not eight:
             raise ServeTuneError("the model has no linear layer that can be guarded in FP8")
@@ -53,9 +50,10 @@ class Study:
             # Attention's mask is meant to be huge.
             most = 3 if kind(product.nodes[0]) == ATTENTION else None
             tensors = [t for node in product.nodes for t in (node, *node.all_input_nodes[:most])]
-            if product.name not in slow and all(peaks[t] < _LARGEST_HALF for t in tensors):
+            if all(peaks[tensor] < _LARGEST_HALF for tensor in tensors):
                 small = product.name in eight and product.name not in recipe.keep_float
-                choices[product.name] = Choice(HALF, peaks[product.input] if small else None)
+                usual = Choice(HALF, peaks[product.input] if small else None)
+                choices[product.name] = timed.get(product.name, usual)
         return choices
 
     @functools.cached_property
@@ -69,7 +67,7 @@ class Study:
             if node in watched and isinstance(value, Tensor) and value.numel():
                 found[node].append(value.float().abs().max())
 
-        for batch in self._batches:
+        for batch in self.batches:
             self.program.run(batch, note)
         return defaultdict(float, {n: float(torch.stack(each).max()) for n, each in found.items()})
 
@@ -88,59 +86,29 @@ class Study:
             and self.program.show_nan.issuperset(layer.nodes)
         ]
 
-    def _slower_in_half(self) -> set[str]:
-        """For some convolutions, as wav2vec2's grouped one, cuDNN has no good kernel in 16 bits."""
-        slow = set()
+    def _convolutions(self) -> dict[str, Choice]:
+        """The quickest way for each: for some, cuDNN has no good kernel in 16 bits."""
+        found = {}
 
         def compare(node: Any, value: Any, arguments: Any) -> None:
             if kind(node) in CONVOLUTIONS and value.is_cuda and value.dtype == torch.float32:
-                halved = tree_map_only(Tensor, _as_compiled, arguments)
-                if _gpu_ms(node.target, *halved) > _CLEARLY_SLOWER * _gpu_ms(
-                    node.target, *arguments
-                ):
-                    slow.add(node.name)
+                halves = tree_map_only(Tensor, _as_compiled, arguments)
+                times = {
+                    Choice(HALF): _gpu_ms(node.target, *halves),
+                    Choice(): _gpu_ms(node.target, *arguments) * _CLEARLY,
+                }
+                if node.target is torch.ops.aten.conv1d.default and value.ndim == 3:
+                    # Compiled, its copies merge; and lengths that are new cost it nothing more.
+                    unfolded = _gpu_ms(unfolded_conv1d, *halves) / _UNFOLDING_FAVOUR
+                    times[Choice(HALF, unfolded=True)] = unfolded
+                found[node.name] = min(times, key=times.__getitem__)
 
         self.program.run(self.program.example, compare)
-        return slow
-
-    def packing(self) -> Packing | None:
-        """If no answer depends on what the layers make of padding."""
-        if (mask := self._order.mask) is None:
-            return None
-        padded = [b for b in self._batches if not b[mask].all()]
-        witnesses = [b for b in padded if has_trailing_padding(b[mask].numpy(force=True))]
-        witnesses = witnesses[: _PROOFS[1]]
-        shape = self.program.example[mask].shape
-        layers = (self.program.seen[p.input].shape for p in self.program.products if p.is_layer)
-        if len(witnesses) < _PROOFS[0] or not any(each[:-1] == shape for each in layers):
-            return None
-        lowered = Lowered(self.program, {}, mask)
-        if not all(self._is_unchanged(lowered, inputs, inputs[mask] != 0) for inputs in witnesses):
-            return None
-        fillers = {}
-        for index, example in enumerate(self.program.example):
-            if index != mask and example.shape == shape:
-                values = torch.cat([inputs[index][inputs[mask] == 0] for inputs in witnesses])
-                if values.min() == values.max():
-                    fillers[index] = float(values[0])
-        return Packing(mask=mask, fillers=fillers)
-
-    def _is_unchanged(self, lowered: Lowered, inputs: Sequence[Tensor], real: Tensor) -> bool:
-        try:
-            outputs = lowered.answer(inputs, int(real.sum()))
-        except (RuntimeError, IndexError):  # some other axis is as long as the mask in the example
-            return False
-        for found, expected in zip_equal(outputs, self.program.run(inputs)):
-            if self._order.padding_unused and expected.shape[:2] == real.shape:
-                found, expected = found[real], expected[real]
-            spread = expected.double().std() if expected.numel() > 1 else expected.abs()
-            if not ((found.double() - expected.double()).abs() <= _ROUNDING * spread).all():
-                return False
-        return True
+        return found
 
     def most_sensitive(self, seconds: float) -> list[str]:
         """The layers that can have eight bits, by how far each alone moves the outputs."""
-        batches = self._batches[:_RANKED_ON]
+        batches = self.batches[:_RANKED_ON]
         expected = [self.program.run(batch) for batch in batches]
         layers, harm = self._quantizable(), {}
         for done, layer in enumerate(layers):

@@ -58,6 +58,10 @@ class TensorRT(Backend):
 
         return Plans(engine, device)
 
+    def builds_apart(self) -> bool:
+        """`tensorrt` times kernels on the GPU."""
+        return library.is_rtx()
+
     def check(self, options: BuildOptions) -> None:
         check_options(options)
 

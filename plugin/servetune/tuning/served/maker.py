@@ -6,6 +6,7 @@ import contextlib
 import logging
 import tempfile
 from collections import Counter
+from concurrent.futures import Future, wait
 from pathlib import Path
 
 from servetune.backends.interface import Backend, Recipe
@@ -44,6 +45,7 @@ class ServedMaker(Maker):
     ) -> None:
         self.backend, self._source, self._samples, self._journal = backend, source, samples, journal
         settings = self._settings = journal.job.settings
+        self._started: dict[str, tuple[Route, Trial, Future[None]]] = {}
         self.proved = proved = source.proved(backend.needs)
         journal.stage("fitting profiles")
         self._unpadding = source.unpadding if backend.needs == "graph" else None
@@ -92,7 +94,36 @@ class ServedMaker(Maker):
                 self.obstacle = f"{why.what}, and those that fit engine_memory hold few calls"
         return buckets
 
+    def start(self, recipe: Recipe) -> None:
+        if self.backend.builds_apart() and (pool := self._source.trials):
+            with contextlib.suppress(ServeTuneError):  # `make` meets it again
+                route, trial = self._plan(recipe, recipe.label, self.padding)
+                self._started[recipe.label] = route, trial, pool.submit(run_trial, trial)
+
+    def finish(self) -> None:
+        wait([build for *_, build in self._started.values() if not build.cancel()])
+
     def make(self, recipe: Recipe, label: str, padding: Padding | None) -> tuple[Route, Path]:
+        samples, store, started = self._samples, self._journal.store, self._started.pop(label, None)
+        route, trial = started[:2] if started else self._plan(recipe, label, padding)
+        order, folder = trial.order, trial.order.engine.parent
+        if started:
+            started[2].result()
+        elif self.backend.needs == "module":  # which only this process has
+            self.backend.build(order)
+            with contextlib.closing(load(route, folder, samples, self._journal)) as loaded:
+                loaded.runner.save_cache(folder)
+        else:
+            run_trial(trial)
+        if order.timings and order.timings.exists():
+            store.documents.writable().upload(f"{store.prefix}/{_TIMINGS}", order.timings)
+        route = self._unpadded(route.but(artifact=describe_artifact(folder)), folder)
+        route = within_proof(route, samples)
+        if self.backend.packs(order.engine):
+            route = route.but(label=f"{label}+packed", trailing_padding=True)
+        return with_coverage(route, samples, self.proved.export), folder
+
+    def _plan(self, recipe: Recipe, label: str, padding: Padding | None) -> tuple[Route, Trial]:
         samples, store, envelope = self._samples, self._journal.store, self._envelope
         if padding:
             exact = [Box(sizes, sizes, sizes) for sizes in padding.buckets]
@@ -124,17 +155,7 @@ class ServedMaker(Maker):
             timings=timings,
         )
         dtypes = tuple(to_numpy(tensor).dtype.name for tensor in samples.calls[0].inputs)
-        if self.backend.needs == "module":  # which only this process has
-            self.backend.build(order)
-            with contextlib.closing(load(route, folder, samples, self._journal)) as loaded:
-                loaded.runner.save_cache(folder)
-        else:
-            run_trial(Trial(backend=route.backend, order=order, route=route, dtypes=dtypes))
-        if timings.exists():
-            blobs.upload(f"{store.prefix}/{_TIMINGS}", timings)
-        label += self.backend.suffix(order.engine)
-        route = self._unpadded(route.but(label=label, artifact=describe_artifact(folder)), folder)
-        return with_coverage(within_proof(route, samples), samples, self.proved.export), folder
+        return route, Trial(backend=route.backend, order=order, route=route, dtypes=dtypes)
 
     def _unpadded(self, route: Route, folder: Path) -> Route:
         if not self._unpadding:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,12 @@ from servetune.backends.interface import Backend, Order, Recipe
 from servetune.backends.onnx.graph import Feed
 from servetune.data import Data, digest
 from servetune.errors import ServeTuneError, Untunable
+from servetune.machine import free_memory
 from servetune.model.callee import distinct_outputs
 from servetune.model.cutter import Cutter
 from servetune.model.structure import to_numpy
 from servetune.store.records import Export
 from servetune.traffic.layout import BATCH
-from servetune.traffic.padding import LEAST_ROOM
 from servetune.tuning.calibration import holdout
 from servetune.tuning.calibration.scales import collect_ranges
 from servetune.tuning.job.journal import Journal
@@ -33,6 +34,7 @@ from servetune.versions import TRY_NEWER_TORCH, traces, zip_equal
 
 _CALIBRATION_ROWS = _SURVEYED = 256
 _WORTH_PACKING = 0.8
+_TRIAL_BYTES = 4 * 2**30  # besides the weights
 
 
 class Scales(Data):
@@ -50,6 +52,15 @@ class ModuleSource(ModelSource):
         self._scales: dict[str, Scales] = {}
         self.export: Export | None = None
         """Of the graph, once there is one."""
+
+    @functools.cached_property
+    def trials(self) -> ThreadPoolExecutor | None:
+        """For builds side by side, if there are threads and memory for more than one."""
+        job = self._journal.job
+        each = _TRIAL_BYTES + 8 * job.weight_bytes
+        free = [job.settings.build_memory or free_memory(), torch.cuda.mem_get_info(self.device)[0]]
+        at_once = min(self.threads, min(free) // 2 // each)
+        return ThreadPoolExecutor(at_once) if at_once > 1 else None
 
     @property
     def module(self) -> torch.nn.Module:
@@ -138,8 +149,8 @@ class ModuleSource(ModelSource):
         if (index := self._samples.outputs.mask) is None:
             return False
         masks = [call.inputs[index] for call in self._samples.calls[:_SURVEYED]]
-        needed = sum(max(int(m.count_nonzero()), min(m.numel(), LEAST_ROOM)) for m in masks)
-        return needed < _WORTH_PACKING * sum(mask.numel() for mask in masks)
+        real = sum(int(mask.count_nonzero()) for mask in masks)
+        return real < _WORTH_PACKING * sum(mask.numel() for mask in masks)
 
     def ranges(self, recipe: Recipe) -> Ranges:
         """By default INT8 clips rare values. FP8 and level channels have room for them."""
