@@ -58,7 +58,7 @@ def order_for(module, calls, folder, precision="fp16", varying=(0, 1), **more):
         batches=folder / "batches",
         device=str(calls[0][0].device),
         threads=1,
-        profiles=(dict.fromkeys(names, {"min": [1, 1], "opt": [1, 1], "max": [64, 200]}),),
+        profiles=({name: {"min": [1, 1], "opt": [1, 1], "max": [64, 200]} for name in names},),
         inputs=names,
         outputs=("output",),
         **more,

@@ -45,8 +45,8 @@ class Maker(ABC):
     def make(self, recipe: Recipe, label: str, padding: Padding | None) -> tuple[Route, Path]:
         """A route, and a new folder with its engine."""
 
-    def start(self, recipe: Recipe) -> None:
-        """It will most likely be asked to `make` this one, and may begin."""
+    def start(self, recipe: Recipe, among: int) -> None:
+        """It will most likely be asked to `make` this one, and may begin it `among` others."""
         return None
 
     def finish(self) -> None:
@@ -88,9 +88,9 @@ class Pipeline:
     def run(self, others: Collection[Backend] = ()) -> None:
         """The selection then holds the result. The `others` have had their turn, or will."""
         selection, recipes = self._selection, list(self._recipes())
-        for maker, recipe in recipes:
-            if not (recipe.impossible or maker.obstacle or recipe.unless):
-                maker.start(recipe)
+        certain = [(m, r) for m, r in recipes if not (r.impossible or m.obstacle or r.unless)]
+        for maker, recipe in certain:
+            maker.start(recipe, len(certain))
         for maker, recipe in recipes:
             passed = {t.recipe.precision for t in self._of(maker) if t.is_settled}
             if reason := recipe.impossible or maker.obstacle:
@@ -206,7 +206,7 @@ class Pipeline:
                 log.exception("The layers could not be ranked.")
                 return
             for variant in milder:
-                maker.start(variant)
+                maker.start(variant, len(milder))
             for variant in milder:
                 *_, spent, report, fast, _ = self._try(maker, variant, spent)
                 waits = report.verdict == "undecided" and report.rows < QUICK_ROWS // 2

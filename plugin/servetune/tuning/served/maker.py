@@ -94,10 +94,12 @@ class ServedMaker(Maker):
                 self.obstacle = f"{why.what}, and those that fit engine_memory hold few calls"
         return buckets
 
-    def start(self, recipe: Recipe) -> None:
+    def start(self, recipe: Recipe, among: int) -> None:
         if self.backend.builds_apart() and (pool := self._source.trials):
             with contextlib.suppress(ServeTuneError):  # `make` meets it again
                 route, trial = self._plan(recipe, recipe.label, self.padding)
+                threads = max(1, trial.order.threads // among)
+                trial = trial.but(order=trial.order.but(threads=threads))
                 self._started[recipe.label] = route, trial, pool.submit(run_trial, trial)
 
     def finish(self) -> None:
