@@ -11,7 +11,8 @@ from backends.programs import Encoder, order_for, texts
 from servetune.backends.inductor.lowering import Lowered
 from servetune.backends.inductor.packing import Packing, Seats, rooms
 from servetune.backends.inductor.packing_proof import find_packing
-from servetune.backends.inductor.products import EIGHT, HALF, unfolded_conv1d
+from servetune.backends.inductor.products import EIGHT, HALF, Choice, unfolded, unfolded_conv1d
+from servetune.backends.inductor.program import hides_nothing
 from servetune.backends.inductor.study import Study
 from servetune.errors import ServeTuneError
 from support import zoo
@@ -101,6 +102,20 @@ def test_an_unfolded_convolution_is_the_same(width, stride, padding, dilation, g
     tensors = torch.randn(2, 4, 11), torch.randn(6, 4 // groups, width), torch.randn(6)
     arguments = *tensors, [stride], [padding], [dilation], groups
     torch.testing.assert_close(unfolded_conv1d(*arguments), torch.conv1d(*arguments))
+
+
+def test_a_vision_transformer_needs_no_convolution_and_no_mask(tmp_path):
+    class Pixels(Encoder):
+        def forward(self, pixels):
+            return (self.model(pixels).last_hidden_state,)
+
+    module, calls = Pixels("vit", image_size=20, patch_size=8), [(torch.rand(2, 3, 20, 20),)]
+    program = Study(order_for(module, calls, tmp_path, varying=(0,))).program
+    first, _, attention, *_ = (product.nodes[0] for product in program.products)
+    assert unfolded(first, program)
+    assert len(attention.args) < 4 or hides_nothing(attention.args[3])
+    found = Lowered(program, {first.name: Choice(unfolded=True)}).answer(calls[0])
+    torch.testing.assert_close(found, module(*calls[0]), atol=1e-4, rtol=0)
 
 
 def test_an_activation_that_would_saturate_fp8_shows_as_nan(tmp_path):

@@ -4,17 +4,22 @@ import itertools
 import math
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from servetune.backends.onnxruntime.backend import OnnxRuntime
 from servetune.errors import Refusal
 from servetune.traffic.drift import OUTSIDE_PROFILES
+from servetune.traffic.layout import Layout
+from servetune.traffic.rows import has_trailing_padding
 from servetune.tuning.original.module import Original
 from servetune.tuning.served.maker import ServedMaker
 from servetune.tuning.shapes import buckets
 from servetune.tuning.shapes.proved import ProvedShapes
+from servetune.tuning.shapes.resize import resized
 from servetune.versions import zip_equal
+from support import zoo
 from support.rig import candidates
 
 
@@ -89,3 +94,14 @@ def test_a_larger_call_is_never_thought_cheaper(points, size):
     line = buckets.interpolation(points)
     assert 0 < line(size) < line(size + 1)
     assert all(line(x) >= y for x, y in points.items())
+
+
+def test_a_call_that_is_made_longer_has_its_padding_at_the_end():
+    """Else the guard on masks turns it away, and no corner or fixed shape is really tried."""
+    draw = torch.Generator().manual_seed(0)
+    sources = [zoo.tokens(draw, length=length, batch=2, pad_to=12) for length in (5, 7, 12)]
+    layout = Layout(inputs=dict.fromkeys(("ids", "mask"), ("batch", "sequence")))
+    ids, mask = resized(sources, layout, (6, 40), 1)
+    assert (
+        has_trailing_padding(mask.numpy()) and mask.all(1).any() and ids.bool().equal(mask.bool())
+    )

@@ -7,7 +7,7 @@ import logging
 import shutil
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,20 +78,25 @@ class _Tried(NamedTuple):
 
 class Pipeline:
     def __init__(
-        self, source: ModelSource, makers: Sequence[Maker], selection: Selection, settings: Settings
+        self, source: ModelSource, makers: Iterable[Maker], selection: Selection, settings: Settings
     ) -> None:
-        self._source, self._makers, self._selection = source, makers, selection
+        """Each of the `makers` begins its builds before the next is asked for."""
+        self._source, self._selection = source, selection
         self._wanted, self._search_time = settings.precisions or (), settings.search_time
         self._min_speedup = settings.min_speedup
         self._tried: list[_Tried] = []
+        self._makers: dict[Maker, list[Recipe]] = {}
+        for maker in makers:
+            self._makers[maker] = maker.backend.candidates(source, self._wanted)
+            own = (recipe for owner, recipe in self._recipes() if owner is maker)
+            certain = [r for r in own if not (r.impossible or maker.obstacle or r.unless)]
+            for recipe in certain:
+                maker.start(recipe, len(certain))
 
     def run(self, others: Collection[Backend] = ()) -> None:
         """The selection then holds the result. The `others` have had their turn, or will."""
-        selection, recipes = self._selection, list(self._recipes())
-        certain = [(m, r) for m, r in recipes if not (r.impossible or m.obstacle or r.unless)]
-        for maker, recipe in certain:
-            maker.start(recipe, len(certain))
-        for maker, recipe in recipes:
+        selection = self._selection
+        for maker, recipe in self._recipes():
             passed = {t.recipe.precision for t in self._of(maker) if t.is_settled}
             if reason := recipe.impossible or maker.obstacle:
                 selection.report(recipe.label, recipe.precision, "skipped", reason)
@@ -133,7 +138,7 @@ class Pipeline:
         """Each backend's in its own order. Of their next ones, the cheapest comes first."""
 
         def of(maker: Maker) -> list[tuple[Maker, Recipe]]:
-            recipes = maker.backend.candidates(self._source, self._wanted)
+            recipes = self._makers[maker]
             return [(maker, r) for r in recipes if r.precision in (self._wanted or [r.precision])]
 
         return iter(heapq.merge(*map(of, self._makers), key=lambda pair: pair[1].cost))

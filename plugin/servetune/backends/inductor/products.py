@@ -23,7 +23,7 @@ class Choice(NamedTuple):
     peak: float | None = None
     """Of a layer's input, if that and its weights are to have eight bits."""
     unfolded: bool = False
-    """A convolution that is computed by `unfolded_conv1d`."""
+    """A convolution that is computed as `unfolded` says."""
 
 
 def halved(value: Any) -> Any:
@@ -67,6 +67,29 @@ def linear(x: Tensor, name: str, choice: Choice, weights: Mapping[str, Tensor]) 
     return product.reshape(*x.shape[:-1], len(matrix))
 
 
+def unfolded(node: Any, program: Program) -> Any:
+    """A function that computes this convolution as a matrix product, if there is one."""
+    rank = len(program.seen[node].shape)
+    if node.target is torch.ops.aten.conv1d.default and rank == 3:
+        return unfolded_conv1d
+    if node.target is torch.ops.aten.conv2d.default and rank == 4:
+        given = arguments_of(node)
+        size = list(program.seen[given["weight"]].shape[2:])
+        plain = not any(given["padding"]) and max(*given["dilation"], given["groups"]) == 1
+        return patch_conv2d if plain and list(given["stride"]) == size != [1, 1] else None
+    return None
+
+
+def patch_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> Tensor:
+    """Where the windows tile the image, as in a vision transformer."""
+    height, width = weight.shape[2:]
+    down, across = x.shape[2] // height, x.shape[3] // width
+    x = x[:, :, : down * height, : across * width]
+    patches = x.unflatten(3, (across, width)).unflatten(2, (down, height))
+    rows = patches.permute(0, 2, 4, 3, 5, 1).flatten(3)
+    return functional.linear(rows, weight.permute(0, 2, 3, 1).flatten(1), bias).permute(0, 3, 1, 2)
+
+
 def unfolded_conv1d(
     x: Tensor,
     weight: Tensor,
@@ -76,7 +99,7 @@ def unfolded_conv1d(
     dilation: Sequence[int] = (1,),
     groups: int = 1,
 ) -> Tensor:
-    """As a matrix product. cuDNN plans anew for each length, and runs groups one by one."""
+    """cuDNN plans anew for each length, and runs groups one by one."""
     filters, channels, width = weight.shape
     padded = functional.pad(x.transpose(1, 2), (0, 0, padding[0], padding[0]))
     count = (padded.shape[1] - dilation[0] * (width - 1) - 1) // stride[0] + 1

@@ -16,6 +16,7 @@ CONVOLUTIONS |= {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
 ATTENTION = "scaled_dot_product_attention"
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", ATTENTION}
 _PRODUCTS |= CONVOLUTIONS
+_SAME_VALUES = {"expand", "unsqueeze", "slice", "view", "clone"}
 _HIDE_NAN = {"nan_to_num", "fmax", "fmin", "nansum", "nanmean", "topk", "sort", "sign"}
 
 
@@ -52,6 +53,19 @@ def arguments_of(node: Any) -> dict[str, Any]:
     """By name, with the defaults."""
     defaults = {each.name: each.default_value for each in node.target._schema.arguments}
     return defaults | dict(zip(defaults, node.args)) | dict(node.kwargs)
+
+
+def hides_nothing(mask: Any) -> bool:
+    """Given no attention mask, transformers exports `arange(...) >= 0`, which slows attention."""
+
+    def source(node: Any) -> Any:
+        while kind(node) in _SAME_VALUES or (kind(node) == "add" and node.args[1:] == (0,)):
+            node = node.args[0]
+        return node
+
+    if not isinstance(mask, fx.Node) or kind(test := source(mask)) != "ge" or test.args[1] != 0:
+        return False
+    return source(test.args[0]).target is torch.ops.aten.arange.default
 
 
 def is_filter(node: fx.Node) -> bool:

@@ -17,6 +17,7 @@ from servetune.backends.inductor.program import (
     Product,
     Program,
     arguments_of,
+    hides_nothing,
     is_filter,
     kind,
 )
@@ -133,10 +134,14 @@ class Run:
             return halved(value) if choice.dtype == HALF else self._widened(source, value)
 
         args, kwargs = fx.map_arg((node.args, node.kwargs), argument)
-        if name == ATTENTION and len(args) > 3 and getattr(args[3], "dtype", None) == HALF:
+        if name == ATTENTION and len(args) > 3 and hides_nothing(node.args[3]):
+            args = *args[:3], None, *args[4:]
+        elif name == ATTENTION and len(args) > 3 and getattr(args[3], "dtype", None) == HALF:
             args = *args[:3], args[3].clamp(min=torch.finfo(HALF).min), *args[4:]
         function = torch.reshape if name in _RESHAPES else node.target
-        value = (products.unfolded_conv1d if choice.unfolded else function)(*args, **kwargs)
+        if choice.unfolded:
+            function = products.unfolded(node, self._program)
+        value = function(*args, **kwargs)
         if name in _NORMS and any(self._choices.get(u, choice).dtype == HALF for u in node.users):
             value = halved(value)  # or it would be written twice
         return _Packed(value) if packed else value

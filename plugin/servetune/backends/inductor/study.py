@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_map_only
 
 from servetune.backends.inductor.lowering import Lowered
-from servetune.backends.inductor.products import HALF, Choice, unfolded_conv1d
+from servetune.backends.inductor.products import HALF, Choice, unfolded
 from servetune.backends.inductor.program import ATTENTION, CONVOLUTIONS, Product, Program, kind
 from servetune.backends.interface import Order
 from servetune.errors import ServeTuneError
@@ -24,7 +24,7 @@ _MOST_BATCHES = 128
 _LARGEST_HALF = 65504 / 4
 _LEAST_SHARE = 0.1  # of the largest layer's work, to be worth eight bits
 _CLEARLY = 1.5
-_UNFOLDING_FAVOUR = 4
+_FAVOUR = 4
 _RANKED_ON = 8
 
 
@@ -97,10 +97,9 @@ class Study:
                     Choice(HALF): _gpu_ms(node.target, *halves),
                     Choice(): _gpu_ms(node.target, *arguments) * _CLEARLY,
                 }
-                if node.target is torch.ops.aten.conv1d.default and value.ndim == 3:
+                if product := unfolded(node, self.program):
                     # Compiled, its copies merge; and lengths that are new cost it nothing more.
-                    unfolded = _gpu_ms(unfolded_conv1d, *halves) / _UNFOLDING_FAVOUR
-                    times[Choice(HALF, unfolded=True)] = unfolded
+                    times[Choice(HALF, unfolded=True)] = _gpu_ms(product, *halves) / _FAVOUR
                 found[node.name] = min(times, key=times.__getitem__)
 
         self.program.run(self.program.example, compare)

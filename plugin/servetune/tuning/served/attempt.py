@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from servetune import backends
@@ -73,7 +73,7 @@ def _search(
     settings = journal.job.settings
     divisible = source.device.type == "cpu" and not settings.modules
     usable = backends.usable(source.device.type, journal.job.backends)
-    exporting = [backend for backend in usable if backend.needs != "module"]
+    exporting = [b for form in ("program", "graph") for b in usable if b.needs == form]
     if ready := [backend for backend in usable if backend.needs == "module"]:
         makers = _makers(ready, source, samples, journal, selection)  # these wait for no export
         Pipeline(source, makers, selection, settings).run(exporting)
@@ -81,6 +81,7 @@ def _search(
         return
     try:
         makers = _makers(exporting, source, samples, journal, selection)
+        pipeline = Pipeline(source, makers, selection, settings)
     except Untunable as error:
         copied = ready and (selection.holder or selection.pending)
         if error.refusal.kind != "export" or not (divisible or copied):
@@ -89,7 +90,7 @@ def _search(
         if not (copied or _search_parts(samples, journal, selection, source.work)):
             raise
         return
-    Pipeline(source, makers, selection, settings).run(ready)
+    pipeline.run(ready)
     best = max((report.speedup or 0.0 for report in selection.reports), default=0.0)
     if divisible and 0 < best < settings.min_speedup:
         _search_parts(samples, journal, selection, source.work)
@@ -115,21 +116,20 @@ def _makers(
     samples: Recording,
     journal: Journal,
     selection: Publishing,
-) -> list[ServedMaker]:
+) -> Iterator[ServedMaker]:
     """An export that fails rules out only the backends that need it."""
-    makers, refused = [], {}
+    refused = {}
     for backend in usable:
         try:
-            makers.append(ServedMaker(backend, source, samples, journal))
+            yield ServedMaker(backend, source, samples, journal)
         except Untunable as error:
             if error.refusal.kind != "export":
                 raise
             refused[backend.name] = error
-    if not makers:
+    if len(refused) == len(usable):
         raise next(iter(refused.values()))
     for name, why in refused.items():
         selection.report(name, "", "skipped", str(why))
-    return makers
 
 
 def judge_again(samples: Recording, journal: Journal) -> Attempt:

@@ -9,7 +9,7 @@ from collections import Counter
 from concurrent.futures import Future, wait
 from pathlib import Path
 
-from servetune.backends.interface import Backend, Recipe
+from servetune.backends.interface import Backend, Order, Recipe
 from servetune.backends.runner import Declined
 from servetune.errors import ServeTuneError
 from servetune.model.structure import to_numpy
@@ -45,7 +45,7 @@ class ServedMaker(Maker):
     ) -> None:
         self.backend, self._source, self._samples, self._journal = backend, source, samples, journal
         settings = self._settings = journal.job.settings
-        self._started: dict[str, tuple[Route, Trial, Future[None]]] = {}
+        self._started: dict[str, Future[tuple[Route, Order]]] = {}
         self.proved = proved = source.proved(backend.needs)
         journal.stage("fitting profiles")
         self._unpadding = source.unpadding if backend.needs == "graph" else None
@@ -96,27 +96,16 @@ class ServedMaker(Maker):
 
     def start(self, recipe: Recipe, among: int) -> None:
         if self.backend.builds_apart() and (pool := self._source.trials):
-            with contextlib.suppress(ServeTuneError):  # `make` meets it again
-                route, trial = self._plan(recipe, recipe.label, self.padding)
-                threads = max(1, trial.order.threads // among)
-                trial = trial.but(order=trial.order.but(threads=threads))
-                self._started[recipe.label] = route, trial, pool.submit(run_trial, trial)
+            build = pool.submit(self._build, recipe, recipe.label, self.padding, among)
+            self._started[recipe.label] = build
 
     def finish(self) -> None:
-        wait([build for *_, build in self._started.values() if not build.cancel()])
+        wait([build for build in self._started.values() if not build.cancel()])
 
     def make(self, recipe: Recipe, label: str, padding: Padding | None) -> tuple[Route, Path]:
         samples, store, started = self._samples, self._journal.store, self._started.pop(label, None)
-        route, trial = started[:2] if started else self._plan(recipe, label, padding)
-        order, folder = trial.order, trial.order.engine.parent
-        if started:
-            started[2].result()
-        elif self.backend.needs == "module":  # which only this process has
-            self.backend.build(order)
-            with contextlib.closing(load(route, folder, samples, self._journal)) as loaded:
-                loaded.runner.save_cache(folder)
-        else:
-            run_trial(trial)
+        route, order = started.result() if started else self._build(recipe, label, padding)
+        folder = order.engine.parent
         if order.timings and order.timings.exists():
             store.documents.writable().upload(f"{store.prefix}/{_TIMINGS}", order.timings)
         route = self._unpadded(route.but(artifact=describe_artifact(folder)), folder)
@@ -125,7 +114,9 @@ class ServedMaker(Maker):
             route = route.but(label=f"{label}+packed", trailing_padding=True)
         return with_coverage(route, samples, self.proved.export), folder
 
-    def _plan(self, recipe: Recipe, label: str, padding: Padding | None) -> tuple[Route, Trial]:
+    def _build(
+        self, recipe: Recipe, label: str, padding: Padding | None, among: int = 1
+    ) -> tuple[Route, Order]:
         samples, store, envelope = self._samples, self._journal.store, self._envelope
         if padding:
             exact = [Box(sizes, sizes, sizes) for sizes in padding.buckets]
@@ -157,7 +148,14 @@ class ServedMaker(Maker):
             timings=timings,
         )
         dtypes = tuple(to_numpy(tensor).dtype.name for tensor in samples.calls[0].inputs)
-        return route, Trial(backend=route.backend, order=order, route=route, dtypes=dtypes)
+        order = order.but(threads=max(1, order.threads // among))
+        if self.backend.needs == "module":  # which only this process has
+            self.backend.build(order)
+            with contextlib.closing(load(route, folder, samples, self._journal)) as loaded:
+                loaded.runner.save_cache(folder)
+        else:
+            run_trial(Trial(backend=route.backend, order=order, route=route, dtypes=dtypes))
+        return route, order
 
     def _unpadded(self, route: Route, folder: Path) -> Route:
         if not self._unpadding:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -50,6 +51,7 @@ class ModuleSource(ModelSource):
         self._samples, self._journal, self._settings = samples, journal, journal.job.settings
         self._forms: dict[str, ProvedShapes | Untunable] = {}
         self._scales: dict[str, Scales] = {}
+        self._turns = {form: threading.Lock() for form in ("graph", "program", "module")}
         self.export: Export | None = None
         """Of the graph, once there is one."""
 
@@ -132,16 +134,15 @@ class ModuleSource(ModelSource):
         return feeds
 
     def order(self, backend: Backend, recipe: Recipe, engine: Path, **more: Any) -> Order:
+        """Builds side by side take turns here, since they share what calibration finds."""
         samples, inputs = self._samples, self._samples.signature.names
-        return (
-            super()
-            .order(backend, recipe, engine, **more)
-            .but(
-                inputs=inputs,
-                outputs=tuple(distinct_outputs([r.name for r in samples.outputs.rules], inputs)),
-                mask=samples.outputs.mask if self._has_much_padding else None,
-                padding_unused=self._settings.padding_unused,
-            )
+        with self._turns[backend.needs]:
+            order = super().order(backend, recipe, engine, **more)
+        return order.but(
+            inputs=inputs,
+            outputs=tuple(distinct_outputs([r.name for r in samples.outputs.rules], inputs)),
+            mask=samples.outputs.mask if self._has_much_padding else None,
+            padding_unused=self._settings.padding_unused,
         )
 
     @functools.cached_property

@@ -23,6 +23,14 @@ def tiled(inputs: Sequence[Tensor], shapes: Shapes) -> list[Tensor]:
     return result
 
 
+def _to_repeat(inputs: Sequence[Tensor], shapes: Shapes, mask: int | None) -> Sequence[Tensor]:
+    """Without the first row's padding, which would land between real positions."""
+    if mask is None or shapes[mask][1] <= inputs[mask].shape[1]:
+        return inputs
+    real, whole = inputs[mask][0] != 0, inputs[mask].shape
+    return [t[:, real] if t.shape[:2] == whole and real.any() else t for t in inputs]
+
+
 def resized(
     sources: Sequence[Sequence[Tensor]],
     layout: Layout,
@@ -38,7 +46,9 @@ def resized(
     one = tuple((1, *s[1:]) if rows else s for s, rows in zip_equal(shapes, leading))
     count = min(sizes[layout.axes.index(BATCH)], len(sources))
     parts = [
-        padded(source, one, mask, limits) if mask is not None and row % 2 else tiled(source, one)
+        padded(source, one, mask, limits)
+        if mask is not None and row % 2
+        else tiled(_to_repeat(source, one, mask), one)
         for row, source in enumerate(sources[:count])
     ]
     columns = zip_equal(zip_equal(*parts), leading)
