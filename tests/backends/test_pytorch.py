@@ -61,6 +61,17 @@ def test_it_answers_in_the_originals_dtype_and_leaves_the_original_as_it_was(kin
     torch.testing.assert_close(dict(module.state_dict()), before, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("keys", [1, 4])
+def test_attention_is_unchanged_whether_or_not_its_mask_tells_keys_apart(keys):
+    class Attends(zoo.Classifier):
+        def forward(self, x):
+            mask, x = (x[:, :keys] > 0).expand(4, 4), self.body(x)[None, None]
+            return nn.functional.scaled_dot_product_attention(x, x, x, attn_mask=mask)
+
+    module = Attends()
+    torch.testing.assert_close(copy_of(module, "fp32").run([X])[0], module(X))
+
+
 def test_in_fp32_it_shares_no_weight():
     module = zoo.make("Classifier")
     engine, expected = copy_of(module, "fp32"), module(X)

@@ -1,9 +1,11 @@
 """The loop on a private copy of the module, replayed as CUDA graphs."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 from gpu.served import loaded, serving, turned_away
 from servetune.backends.tensorrt.backend import TensorRT
@@ -63,6 +65,24 @@ def test_a_branch_on_values_is_found_in_the_builder_and_runs_with_no_graph(rig):
         assert worker.check(call, tolerance=HALF) == serving(
             worker, backend="pytorch", captured=False
         )
+
+
+def test_a_vision_transformer_is_captured(rig):
+    def handler():
+        torch.manual_seed(0)
+        config = transformers.ViTConfig(
+            image_size=32, hidden_size=64, num_attention_heads=2, num_hidden_layers=2
+        )
+        return SimpleNamespace(model=transformers.ViTModel(config, False).eval().cuda())
+
+    def call():
+        return (torch.rand(2, 3, 32, 32, device="cuda"),), {}
+
+    worker = rig(handler, **COPY)
+    worker.model, worker.plain = worker.holder.model, handler().model
+    worker.tune(800, call)
+    pixels = call()[0][0].clamp(0.1, 0.9)
+    assert worker.check(((pixels,), {}), tolerance=HALF) == serving(worker, backend="pytorch")
 
 
 def test_a_rare_input_that_overflows_goes_to_the_original(rig):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Collection, Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from servetune.backends.cuda.function import BoundFunction, FunctionEngine
 from servetune.backends.interface import Callee
@@ -34,6 +36,9 @@ class PrivateCopy(FunctionEngine):
         self.dtypes = callee.dtypes
         self._module = callee.read(functools.partial(_copy, dtype=self._dtype))
         self._autocast = callee.autocast
+        # Under any mode, torch's own attention would leave its usual path.
+        own = any(isinstance(layer, nn.MultiheadAttention) for layer in self._module.modules())
+        self._attention: Any = contextlib.nullcontext if own else _WithoutEmptyMasks
         self._has_run = False
         self._fixed: Collection[Shapes] = ()
         self._captured: dict[int, Tensor] = {}
@@ -60,7 +65,8 @@ class PrivateCopy(FunctionEngine):
     def _forward(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         on = self._autocast is not None
         autocast = torch.autocast(self.device.type, self._autocast, on, cache_enabled=False)
-        with autocast, torch.jit.optimized_execution(False):  # it would compile during a capture
+        # TorchScript would compile during a capture.
+        with autocast, torch.jit.optimized_execution(False), self._attention():
             return self._call(self._module, inputs)
 
     def _mend(self, inputs: Sequence[Tensor]) -> None:
@@ -84,6 +90,22 @@ class PrivateCopy(FunctionEngine):
         self._captured.clear()
         del self._module
         yield
+
+
+class _WithoutEmptyMasks(TorchFunctionMode):
+    """In a capture, transformers makes a mask that is the same for all keys where it has none.
+
+    No fused kernel takes that, and all that it can do is to blank a query's row.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        mask = (
+            kwargs.get("attn_mask") if func is nn.functional.scaled_dot_product_attention else None
+        )
+        if mask is None or mask.dtype != torch.bool or mask.stride(-1):
+            return func(*args, **kwargs)
+        return func(*args, **kwargs | {"attn_mask": None}).mul_(mask[..., :1])
 
 
 def _copy(module: nn.Module, dtype: torch.dtype) -> nn.Module:
