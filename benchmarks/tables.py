@@ -94,7 +94,7 @@ def chart(results: Sequence[Result], path: Path) -> None:
         "Module call, times as fast as eager PyTorch. Grey: the best peer that passes the gate",
         fontsize=9,
     )
-    axes.margins(x=0.18, y=0.01)
+    axes.margins(x=0.3, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 
