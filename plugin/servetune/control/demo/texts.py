@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import random
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 from itertools import dropwhile
 from pathlib import Path
 
+from servetune.control.text_files import read_text
 from servetune.errors import ServeTuneError
 
 _TEXT_NAMES = ("text", "sentence", "review", "query", "question", "comment", "message", "content")
@@ -48,7 +48,10 @@ def python_prose() -> Texts:
 
 def read_texts(path: Path) -> Texts:
     """One text a line, or a table (.csv, .tsv, or tabs throughout) with or without a header."""
-    content = re.sub(r"\r\n?", "\n", _decode(path))
+    try:
+        content = read_text(path, "Save the file as UTF-8 text or CSV.")
+    except OSError as error:
+        raise ServeTuneError(f"{path}: {error.strerror}. Give --traffic a text file.") from None
     content = re.sub(r"(?m)^```\w*$", "", content)  # The fence of text pasted from Markdown.
     lines = [line.strip() for line in content.split("\n") if line.strip()]
     tabbed = sum("\t" in line for line in lines) > 0.9 * len(lines)
@@ -73,24 +76,6 @@ def class_names(labels: Sequence[str], classes: Mapping[int, str]) -> list[str |
     names = [match(label) for label in labels]
     matched = sum(name is not None for name in names)
     return names if matched > 0.9 * sum(map(bool, labels)) else None
-
-
-def _decode(path: Path) -> str:
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise ServeTuneError(f"{path}: {error.strerror}. Give --traffic a text file.") from None
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        content = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        at, finding = error.start, "is not UTF-8"
-    else:
-        if "\0" not in content:
-            return content.rstrip("\x1a")
-        at, finding = raw.index(0), "holds a zero byte"
-    line = raw.count(b"\n", 0, at) + 1
-    raise ServeTuneError(f"{path}, line {line}, {finding}. Save the file as UTF-8 text or CSV.")
 
 
 def _parse(content: str, delimiter: str, quoted: bool) -> list[_Row]:

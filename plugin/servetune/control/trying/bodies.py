@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from servetune.control.text_files import read_text
 from servetune.errors import ServeTuneError
 
 JSON, TEXT, BYTES = "application/json", "text/plain", "application/octet-stream"
@@ -93,18 +94,7 @@ def _files(folder: Path) -> Iterator[Body]:
 
 def _text(path: Path) -> str:
     _check_size(path, path.stat().st_size)
-    raw = path.read_bytes()
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ServeTuneError(
-            f"{path}, line {line}, is not UTF-8. Save it as UTF-8, or put binary bodies in a "
-            "folder, one a file."
-        ) from None
-    if "\0" in text:
-        raise ServeTuneError(f"{path} is not text. {_FORMS}")
-    return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
+    return read_text(path, "Save it as UTF-8, or put binary bodies in a folder, one a file.")
 
 
 def _lines(path: Path) -> Iterator[Body]:
