@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from servetune.accuracy.verdict import DECISIVE_ROWS, RULES
-from servetune.backends import DEVICES
+from servetune.backends import DEVICES, usable
+from servetune.backends.interface import Backend
 from servetune.data import Data
 from servetune.hosting import Loader
 from servetune.machine import usable_cores
@@ -269,6 +270,12 @@ class Job(Data, extra="allow"):
     def backends(self) -> list[str]:
         """The worker's. The builder may have more, whose engines the worker would not load."""
         return [name for name in DEVICES if name in self.hardware.partition(" on ")[0]]
+
+    def shared_backends(self) -> list[Backend]:
+        """Those that this process has in the worker's release. Raises Untunable."""
+        releases = self.hardware.partition(" on ")[0].split(", ")
+        here = usable(self.device.partition(":")[0], self.backends)
+        return [backend for backend in here if backend.release() in releases]
 
     @property
     def build_threads(self) -> int:

@@ -7,11 +7,14 @@ import torch
 from torch import nn
 
 from servetune.backends.pytorch.engine import Description, PrivateCopy
+from servetune.backends.runner import OTHER_RESULT, Declined
 from servetune.errors import ServeTuneError
 from servetune.model import structure
 from servetune.model.callee import callee_of
 from servetune.model.watch import Watch
 from servetune.traffic.signature import Signature
+from servetune.tuning.original.module import Original
+from servetune.tuning.original.tables import table_sizes
 from support import zoo
 
 CPU = torch.device("cpu")
@@ -40,9 +43,12 @@ class FromCode(zoo.Classifier):
 
 def copy_of(module, precision="fp16", watch=None):
     arguments = structure.describe(structure.flatten_call((X,), {}, []))
+    result = structure.flatten(module(X), outputs := [])
     route = SimpleNamespace(
         signature=Signature(module="", arguments=arguments, names=("x",), autocast=None),
-        outputs=SimpleNamespace(dtypes=("float32",), rules=[SimpleNamespace(name="output")]),
+        outputs=SimpleNamespace(
+            dtypes=["float32"] * len(outputs), rules=[], structure=structure.structure_id(result)
+        ),
     )
     callee = callee_of(route, module, CPU, watch)
     return PrivateCopy(Description(precision=precision, profiles=()), CPU, callee)
@@ -88,3 +94,71 @@ def test_a_module_that_a_request_has_changed_is_not_copied(monkeypatch):
         copy_of(module, watch=watch)
     module.classifier.bias = bias
     assert copy_of(module, "fp32", watch).run([X])[0].equal(module(X))
+
+
+def test_a_result_whose_flag_or_shape_depends_on_the_values_is_turned_away():
+    class Flags(zoo.Classifier):
+        def forward(self, x):
+            return {"y": super().forward(x), "alert": bool(x.max() > 9)}
+
+    class Selects(zoo.Classifier):
+        def forward(self, x):
+            return super().forward(x)[x[:, 0] > 9]
+
+    for kind in (Flags, Selects):
+        binding = copy_of(kind()).bind([buffer := X.clone()], None)
+        binding.enqueue(None)
+        buffer[0, 0] = 10
+        with pytest.raises(Declined, match=OTHER_RESULT):
+            binding.enqueue(None)
+
+
+def test_a_cache_that_would_grow_in_the_copy_refuses_it():
+    class Caches(zoo.Classifier):
+        tables = (torch.zeros(0, 1),)
+
+        def forward(self, x):
+            if len(self.tables[0]) < len(x):
+                self.tables = (torch.ones(len(x), 1),)
+            return super().forward(x) * self.tables[0][: len(x)]
+
+    engine = copy_of(Caches())
+    engine.bind([X[:2]], None)
+    with pytest.raises(ServeTuneError, match="grows a cache"):
+        engine.bind([X.repeat(2, 1)], None)
+
+
+def test_weights_that_are_computed_for_each_call_are_no_cache():
+    class Recurs(zoo.Classifier):
+        def __init__(self):
+            super().__init__()
+            self.rnn = nn.GRU(16, 16)
+            nn.utils.weight_norm(self.classifier)
+
+        def forward(self, x):
+            return super().forward(self.rnn(x)[0])
+
+    module = Recurs()
+    torch.testing.assert_close(copy_of(module, "fp32").bind([X], None).outputs[0], module(X))
+
+
+def test_a_forward_that_holds_on_to_the_original_is_not_copied():
+    module = zoo.make("Classifier")
+    module.forward = torch.no_grad()(module.forward)
+    with pytest.raises(ServeTuneError, match="would call the original"):
+        copy_of(module)
+
+
+def test_only_an_input_that_indexes_a_table_as_a_whole_gets_its_limits():
+    class Tables(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.small, self.large = nn.Embedding(3, 2), nn.Embedding(50, 2)
+
+        def forward(self, columns, ids):
+            return self.small(columns[:, 0]) + self.large(columns[:, 1]) + self.large(ids.flatten())
+
+    inputs = torch.tensor([[1, 40], [2, 7]]), torch.tensor([[4], [5]])
+    arguments = structure.describe(structure.flatten_call(inputs, {}, []))
+    signature = Signature(module="", arguments=arguments, names=("columns", "ids"), autocast=None)
+    assert table_sizes(Original(Tables(), signature, CPU), inputs) == {"ids": 50}

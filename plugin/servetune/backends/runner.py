@@ -70,6 +70,7 @@ class Runner(Protocol):
 
 
 CLOSED = "engine was being replaced"
+OTHER_RESULT = "a result of another form than was proved"
 
 IN_REQUEST = threading.RLock()
 """Held while a request is handled, and while a CUDA graph is captured.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from servetune.backends.interface import Callee
+from servetune.backends.runner import OTHER_RESULT, Declined
 from servetune.errors import ServeTuneError
 from servetune.model import structure
 from servetune.model.discovery import unwrapped
@@ -23,6 +25,7 @@ def callee_of(route: Route, root: nn.Module, device: torch.device, watch: Watch 
     """With a `watch`, requests may be changing the module meanwhile."""
     signature = route.signature
     arguments = structure.revive(signature.arguments, device)
+    results = [getattr(torch, name) for name in route.outputs.dtypes]
 
     def read(function: Callable[[nn.Module], nn.Module]) -> nn.Module:
         for _ in range(_READINGS):
@@ -37,11 +40,21 @@ def callee_of(route: Route, root: nn.Module, device: torch.device, watch: Watch 
     def call(module: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
         args, kwargs = structure.build(arguments, iter(inputs))
         outputs: list[Tensor] = []
-        structure.flatten(module.forward(*args, **kwargs), outputs)
+        if not is_usual(structure.flatten(module.forward(*args, **kwargs), outputs)):
+            raise Declined(OTHER_RESULT)
         return outputs
 
-    dtypes = structure.dtypes(signature.arguments)
-    dtypes += [getattr(torch, name) for name in route.outputs.dtypes]
+    @functools.lru_cache(8)
+    def is_usual(result: structure.Node) -> bool:
+        """But for its precision. A flag or a count in it may depend on the inputs."""
+        ranks = [leaf[2] for _, leaf in structure.leaves(result) if leaf[0] == structure.TENSOR]
+        if structure.opaque(result) or len(ranks) != len(results):
+            return False
+        tensors = (torch.empty([0] * rank, dtype=dtype) for rank, dtype in zip(ranks, results))
+        widened = structure.flatten(structure.build(result, tensors), [])
+        return structure.structure_id(widened) == route.outputs.structure
+
+    dtypes = [*structure.dtypes(signature.arguments), *results]
     autocast = getattr(torch, signature.autocast) if signature.autocast else None
     return Callee(read, call, signature.names, output_names(route), dtypes, autocast)
 

@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from servetune import backends
 from servetune.accuracy.compare import distances
 from servetune.backends.runner import Declined
 from servetune.errors import Damaged, ServeTuneError, one_line
 from servetune.model.answers import answer, rows_first
+from servetune.model.discovery import weights
 from servetune.model.memory import release_memory, require_memory
 from servetune.model.route import LoadedRoute
 from servetune.model.structure import Node, structure_id
@@ -179,10 +181,13 @@ class Adopter:
 
 def load(route: Route, worker: Interception, target: Target, what: str) -> LoadedRoute:
     """`what` names it in the error, if memory is short."""
-    require_memory(worker.device, 2 * route.artifact.size, what)
-    folder, memory = target.fetch(route.artifact), worker.settings.engine_memory
     found = {i.path: (i.module, i.watch) for i in worker.interceptors}
     root, watch = found.get(route.signature.module, (None, None))
+    copied = (
+        weights(root) if root is not None and backends.get(route.backend).needs == "module" else []
+    )
+    require_memory(worker.device, 2 * route.artifact.size + sum(w.nbytes for w in copied), what)
+    folder, memory = target.fetch(route.artifact), worker.settings.engine_memory
     return LoadedRoute(route, folder, worker.device, worker.threads, memory, root, watch=watch)
 
 

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from servetune import backends
 from servetune.data import digest
 from servetune.errors import Conflict, ServeTuneError, Untunable, discreet, one_line
 from servetune.machine import free_memory, memory_limit, settle
@@ -135,10 +136,13 @@ def _load(
         torch.cuda.set_device(device)
         require_memory(device, 4 * job.weight_bytes + 2**30, "it")
 
-    if (here := hardware_of(device, job.backends).description) != job.hardware:
+    here, shared = hardware_of(device, job.backends), {b.name for b in job.shared_backends()}
+    # Those that come with torch are left out where torch, or the host's processor, differs.
+    needed = {name for name in job.backends if backends.get(name).needs == "graph"}
+    if not (shared and shared >= needed and job.hardware.endswith(f" on {here.machine}")):
         raise ServeTuneError(
-            f"the builder has {here} but the worker {job.hardware}. Give both the same releases, "
-            "and choose the builder's nodes with servetune.builder_resources."
+            f"the builder has {here.description} but the worker {job.hardware}. Give both the "
+            "same releases, and choose the builder's nodes with servetune.builder_resources."
         )
 
     model_folder.enter(job, model.target(job.target), folder)

@@ -95,6 +95,13 @@ class Pipeline:
 
     def run(self, others: Collection[Backend] = ()) -> None:
         """The selection then holds the result. The `others` have had their turn, or will."""
+        try:
+            self._run(others)
+        finally:
+            for maker in self._makers:
+                maker.finish()
+
+    def _run(self, others: Collection[Backend]) -> None:
         selection = self._selection
         for maker, recipe in self._recipes():
             passed = {t.recipe.precision for t in self._of(maker) if t.is_settled}
@@ -117,7 +124,6 @@ class Pipeline:
                 best = next(t for t in self._of(maker) if t.report.label == favourite.label)
                 for variant in maker.backend.variants(best.recipe, self._source):
                     self._try(maker, variant, best.spent)
-            maker.finish()
 
     def _hopeless(self, maker: Maker, recipe: Recipe) -> str | None:
         """A second try at a precision may mend its accuracy, but not its speed."""

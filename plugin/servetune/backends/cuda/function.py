@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from servetune.backends.cuda.engine import Binding
+from servetune.backends.runner import IN_REQUEST, OTHER_RESULT, Declined
 from servetune.traffic.layout import Shapes
 from servetune.versions import zip_equal
 
@@ -31,7 +32,14 @@ class FunctionEngine(ABC):
         """On the current stream, one call at a time. The results may have any dtype or strides."""
 
     @abstractmethod
-    def free(self) -> Iterator[None]: ...
+    def _forget(self) -> None:
+        """Let go of the weights."""
+
+    def free(self) -> Iterator[None]:
+        self._forget()
+        yield
+        with IN_REQUEST:  # Else torch keeps the graphs' scratch memory, and never uses it again.
+            torch.cuda.empty_cache()
 
     def ways(self, inputs: Sequence[Tensor]) -> int:
         """As in `Binding`."""
@@ -78,6 +86,8 @@ class BoundFunction(Binding):
 
     def enqueue(self, stream: torch.cuda.Stream, way: int = 0) -> None:
         for output, found in zip_equal(self.outputs, self._engine.compute(self._inputs, way)):
+            if found.shape != output.shape:  # it depends on the values, and would be broadcast
+                raise Declined(OTHER_RESULT)
             output.copy_(found)
 
     def is_capturable(self, stream: torch.cuda.Stream) -> bool:

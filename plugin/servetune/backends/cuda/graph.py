@@ -82,7 +82,12 @@ class Graph:
             return
         with torch.cuda.device(self._device):
             stream = torch.cuda.current_stream()
-            self._enqueue(stream, stream, way)
+            try:
+                self._enqueue(stream, stream, way)
+            except BaseException:
+                self._memory.copy_(self._blank)  # or this call's values would be the next's padding
+                stream.synchronize()
+                raise
 
     def _enqueue(self, stream: torch.cuda.Stream, side: torch.cuda.Stream, way: int = 0) -> None:
         """The guards and the reset run beside the engine, not before and after it."""

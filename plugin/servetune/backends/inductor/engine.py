@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +60,5 @@ class Package(FunctionEngine):
         outputs: list[Tensor] = self._loader.boxed_run([*inputs, *self._weights])
         return outputs
 
-    def free(self) -> Iterator[None]:
-        del self._loader
-        yield
-        self._weights.clear()
-        yield
+    def _forget(self) -> None:
+        del self._loader, self._weights

@@ -76,6 +76,8 @@ def unfolded(node: Any, program: Program) -> Any:
         given = arguments_of(node)
         size = list(program.seen[given["weight"]].shape[2:])
         plain = not any(given["padding"]) and max(*given["dilation"], given["groups"]) == 1
+        # Exporting it would assume of a size that varies whether it is a multiple.
+        plain = plain and all(isinstance(n, int) for n in given["input"].meta["val"].shape[2:])
         return patch_conv2d if plain and list(given["stride"]) == size != [1, 1] else None
     return None
 

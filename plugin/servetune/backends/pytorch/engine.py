@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import types
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from servetune.backends.cuda.function import BoundFunction, FunctionEngine
 from servetune.backends.interface import Callee
 from servetune.data import Data
+from servetune.errors import ServeTuneError
 from servetune.traffic.layout import Shapes
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -41,7 +44,6 @@ class PrivateCopy(FunctionEngine):
         self._attention: Any = contextlib.nullcontext if own else _WithoutEmptyMasks
         self._has_run = False
         self._fixed: Collection[Shapes] = ()
-        self._captured: dict[int, Tensor] = {}
 
     def prepare(self, fixed: Collection[Shapes]) -> None:
         self._fixed = set(fixed)
@@ -50,9 +52,14 @@ class PrivateCopy(FunctionEngine):
         return shapes in self._fixed
 
     def bind(self, inputs: Sequence[Tensor], stream: torch.cuda.Stream) -> BoundFunction:
+        """A cache that grew here would not be the one that was gated, or that a graph reads."""
+        before = _state(self._module)
         bound = super().bind(inputs, stream)
-        # A graph holds addresses, and the module may replace a cache for the next shape.
-        self._captured |= {id(tensor): tensor for tensor, _ in _tensors(self._module)}
+        if _state(self._module).keys() != before.keys():
+            raise ServeTuneError(
+                "the module grows a cache at larger sizes. Fill it in initialize, with one call "
+                "of the largest size, or leave pytorch out of servetune.backends."
+            )
         return bound
 
     def _compute(self, inputs: Sequence[Tensor], way: int) -> Sequence[Tensor]:
@@ -86,10 +93,8 @@ class PrivateCopy(FunctionEngine):
             return False
         return True
 
-    def free(self) -> Iterator[None]:
-        self._captured.clear()
+    def _forget(self) -> None:
         del self._module
-        yield
 
 
 class _WithoutEmptyMasks(TorchFunctionMode):
@@ -117,6 +122,8 @@ def _copy(module: nn.Module, dtype: torch.dtype) -> nn.Module:
         memo[id(tensor)] = nn.Parameter(own, False) if isinstance(tensor, nn.Parameter) else own
     twin = copy.deepcopy(module, memo)
     for layer in twin.modules():
+        if isinstance(vars(layer).get("forward"), types.FunctionType):
+            raise ServeTuneError("a function has replaced a forward, and would call the original.")
         if isinstance(layer, torch.jit.ScriptModule):  # it copies its own weights
             layer.to(dtype)
         elif isinstance(layer, nn.RNNBase):
@@ -131,6 +138,13 @@ def _tensors(module: nn.Module) -> Iterator[tuple[Tensor, bool]]:
         for value in (*parameters, *layer.buffers(recurse=False), *vars(layer).values()):
             if isinstance(value, Tensor):
                 yield value, bool(parameters)
+
+
+def _state(module: nn.Module) -> dict[object, Tensor]:
+    """Every tensor that its layers hold, but for a weight that a hook computes for each call."""
+    layers = (layer for layer in module.modules() if not layer._forward_pre_hooks)
+    values = tree_leaves([dict(vars(layer)) for layer in layers])
+    return {(id(value), value.shape): value for value in values if isinstance(value, Tensor)}
 
 
 def _lowered(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -16,7 +16,7 @@ from servetune.versions import zip_equal
 
 def table_sizes(original: Original, inputs: Sequence[Tensor]) -> dict[str, int]:
     """For each input that indexes lookup tables as it is, the length of the shortest."""
-    names: dict[int, str] = {}
+    names: dict[tuple[int, int], str] = {}
     sizes: dict[str, int] = {}
 
     class Lookups(TorchDispatchMode):
@@ -38,5 +38,6 @@ def table_sizes(original: Original, inputs: Sequence[Tensor]) -> dict[str, int]:
     return sizes
 
 
-def _place(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+def _place(tensor: Tensor) -> tuple[int, int]:
+    """The same for a view of all of it, but not for one column."""
+    return tensor.untyped_storage().data_ptr(), tensor.numel()

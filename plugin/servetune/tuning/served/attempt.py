@@ -9,7 +9,7 @@ from pathlib import Path
 from servetune import backends
 from servetune.backends.interface import Backend
 from servetune.errors import Damaged, Untunable
-from servetune.model.memory import names_lack_of_memory
+from servetune.model.memory import is_out_of_memory, names_lack_of_memory
 from servetune.policy import MOST_FAILURES, NEW_RULES
 from servetune.store.manifests import Route
 from servetune.store.records import Attempt
@@ -72,11 +72,16 @@ def _search(
     """Candidates for the whole root; and for its parts, if it has no export or a slower one."""
     settings = journal.job.settings
     divisible = source.device.type == "cpu" and not settings.modules
-    usable = backends.usable(source.device.type, journal.job.backends)
+    usable = journal.job.shared_backends()
     exporting = [b for form in ("program", "graph") for b in usable if b.needs == form]
     if ready := [backend for backend in usable if backend.needs == "module"]:
-        makers = _makers(ready, source, samples, journal, selection)  # these wait for no export
-        Pipeline(source, makers, selection, settings).run(exporting)
+        try:
+            makers = _makers(ready, source, samples, journal, selection)  # these wait for no export
+            Pipeline(source, makers, selection, settings).run(exporting)
+        except Untunable as error:
+            if not exporting:
+                raise
+            selection.report(ready[0].name, "", "skipped", str(error))
     if not exporting:
         return
     try:
@@ -126,6 +131,10 @@ def _makers(
             if error.refusal.kind != "export":
                 raise
             refused[backend.name] = error
+        except Exception as error:
+            if backend.needs == "graph" or is_out_of_memory(error):
+                raise
+            selection.failed(backend.name, "", error)
     if len(refused) == len(usable):
         raise next(iter(refused.values()))
     for name, why in refused.items():
