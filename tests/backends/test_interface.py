@@ -10,6 +10,7 @@ import torch
 
 from servetune import backends
 from servetune.backends.interface import Backend, Recipe
+from servetune.errors import Untunable
 from support.rig import candidates
 
 
@@ -84,3 +85,15 @@ def test_backends_of_another_device_alone_are_a_refusal(rig):
 def test_a_precision_that_no_backend_here_has_names_one_that_does(rig):
     status = rig("Classifier", precisions=["fp8", "fp32"]).tune()
     assert candidates(status)["fp8"]["reason"] == "it needs the backend tensorrt or inductor"
+
+
+def test_another_backend_stands_in_for_the_default_and_the_status_says_what_to_install(
+    rig, onnx_exports, monkeypatch
+):
+    def missing():
+        raise Untunable("It is not installed.", "Install it.")
+
+    monkeypatch.setattr(backends.get("onnxruntime"), "release", missing)
+    status = rig("Classifier", backends="auto").tune()
+    assert status["engine"]["backend"] == "exported"
+    assert "goes without onnxruntime. It is not installed. Install it." in str(status["events"])

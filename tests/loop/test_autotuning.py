@@ -188,7 +188,7 @@ def test_no_engine_is_left_behind_by_good_or_failed_swaps(tuned, monkeypatch):
 
 def test_a_gpu_without_tensorrt_says_what_to_install(rig, monkeypatch, caplog):
     def on_a_gpu(*_, describe=identity.hardware_of):
-        return describe(torch.device("cuda:0"))
+        return describe(torch.device("cuda:0"), ["tensorrt"])
 
     monkeypatch.setattr(identity, "hardware_of", on_a_gpu)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))

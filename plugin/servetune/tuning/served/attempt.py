@@ -73,6 +73,9 @@ def _search(
     settings = journal.job.settings
     divisible = source.device.type == "cpu" and not settings.modules
     usable = journal.job.shared_backends()
+    default = backends.get(backends.named(source.device.type, settings.backends)[0])
+    if lack := default.unavailable():
+        journal.store.note(f"This build goes without {default.name}. {lack.what} {lack.remedy}")
     exporting = [b for form in ("program", "graph") for b in usable if b.needs == form]
     if ready := [backend for backend in usable if backend.needs == "module"]:
         try:
