@@ -33,7 +33,7 @@ def test_the_demo_tunes_compares_reports_and_leaves_no_process(model, tmp_path):
     assert not left()
     assert not (tmp_path / "users own store").exists()
     for line in (
-        r"gating fp32",
+        r"exporting model",  # progress is polled, so only a long stage is sure to show
         r"fp32 +published +[\d.]+x original +loses 0.00 points",
         r"Median +[\d.]+ ms +[\d.]+ ms",
         r"Accuracy on the file's labels: (\S+)% before, \1% after",
