@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import shutil
 
@@ -65,6 +66,8 @@ def rig(tmp_path, monkeypatch):
     from support.rig import Rig, quick_trial
 
     monkeypatch.setattr("servetune.tuning.served.maker.run_trial", quick_trial)
+    # A step by hand does all that is due, however slow the machine is.
+    monkeypatch.setattr("servetune.serving.probation._STEP_SECONDS", math.inf)
     made = []
 
     def make(model, **options):

@@ -117,4 +117,5 @@ def test_a_module_that_gets_calls_or_keeps_changing_keeps_its_tuner(serve, each)
 def test_one_that_cannot_be_copied_is_said(serve):
     _, until = serve(initialize="pass", first=f"{EARLY}; self.model.rows = (n for n in [])")
     until(lambda tuner, _: "cannot be copied" in (tuner.heartbeat.problem or ""))
+    until(lambda *_: "cannot be copied" in model_status("m")["why"])  # it is written afterwards
     assert "Load it in initialize" in model_status("m")["why"]
