@@ -190,6 +190,7 @@ def test_calibration_gets_exactly_the_rows_that_count_as_seen(tmp_path_factory, 
     [
         ("int8-smoothed", "MatMulIntegerToFloat"),
         ("int8-blocks", "MatMulNBits"),
+        ("int8-paired", "Round"),
         ("INT8-Dynamic", "MatMulInteger"),
         ("int8-static", "QuantizeLinear"),
     ],

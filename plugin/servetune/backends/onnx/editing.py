@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -65,11 +65,22 @@ class Editor:
         """The result of a new node, which has the same name."""
         name = name or f"{self._prefix}_{len(self.graph)}"
         node = ir.node(op, inputs, attributes, domain=domain, name=name, outputs=[ir.val(name)])
+        return self._insert(node)[0]
+
+    def add_many(
+        self, op: str, count: int, *inputs: ir.Value, **attributes: Any
+    ) -> Sequence[ir.Value]:
+        """The results of a new node that has `count` of them."""
+        name = f"{self._prefix}_{len(self.graph)}"
+        outputs = [ir.val(f"{name}_{index}") for index in range(count)]
+        return self._insert(ir.node(op, inputs, attributes, name=name, outputs=outputs))
+
+    def _insert(self, node: ir.Node) -> Sequence[ir.Value]:
         if self.before is None:
             self.graph.append(node)
         else:
             self.graph.insert_before(self.before, node)
-        return node.outputs[0]
+        return node.outputs
 
     def constant(self, values: Any, name: str = "") -> ir.Value:
         """A new initializer, of the type that NumPy gives `values`."""

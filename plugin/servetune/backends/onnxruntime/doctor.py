@@ -19,7 +19,7 @@ def no_blocks() -> str | None:
     if versions.release(onnxruntime) >= versions.BLOCKS_ONNXRUNTIME:
         return None
     least = versions.dotted(versions.BLOCKS_ONNXRUNTIME)
-    return f"it needs onnxruntime {least}, and would be the most exact INT8"
+    return f"it needs onnxruntime {least}, and would be more exact than int8-smoothed"
 
 
 def check() -> Iterator[Finding]:
