@@ -171,7 +171,7 @@ _UNHARMED = {
     "hooks": "Hooks",
     "autocast": "Autocast",
     "gradients": "Gradients",
-    "no-tensor-argument": "TakesArray",
+    "no-tensor-argument": "TakesText",
     "keeps-an-output": "KeepsAnOutput",
     "threads": "Threads",
     "streams": "Streams",
@@ -198,6 +198,7 @@ ROWS = [
         for name in detectors.DETECTORS
     ),
     _style("branch-on-values", "BranchesOnValues"),
+    _style("numpy", "TakesArray"),
     Row("onnx", _onnx, lambda material: material.sentences(900)),
     _style("recommender", "Recommender"),
     _style("clip", "TextTower"),

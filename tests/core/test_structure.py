@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,8 +16,9 @@ import servetune
 from servetune.model import structure
 
 tensors = st.integers(0, 3).map(lambda rank: torch.zeros((1,) * rank))
+arrays = st.sampled_from(["f4", "f8", "i8", "u1", "?"]).map(lambda kind: np.ones((2, 1), kind))
 nests = st.recursive(
-    tensors | st.none() | st.booleans() | st.integers(-9, 9) | st.sampled_from([0.5, "mean"]),
+    tensors | arrays | st.none() | st.booleans() | st.integers(-9, 9) | st.sampled_from([0.5, "mean"]),
     lambda inner: (
         st.lists(inner, max_size=3)
         | st.lists(inner, max_size=3).map(tuple)
@@ -35,8 +38,22 @@ def test_a_value_comes_back_from_its_stored_structure_and_its_tensors(value):
     assert len(set(structure.output_names(node))) == len(found)
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_array_that_torch_cannot_share_is_copied():
+    for array in (np.frombuffer(b"abc", np.uint8), np.arange(3)[::-1]):
+        node = structure.flatten(array, found := [])
+        assert structure.build(node, iter(found)).tolist() == array.tolist()
+
+
+def test_arrays_that_torch_would_misread_are_opaque():
+    masked, swapped = np.ma.array([1.0], mask=True), np.ones(1, np.dtype("f4").newbyteorder())
+    for array in (masked, swapped, np.array(["a"]), np.array([None]), np.ones(1, np.uint64)):
+        assert structure.opaque(structure.flatten(array, []))
+
+
 def test_equal_numbers_of_different_types_are_different_signatures():
     assert len({structure.flatten(value, []) for value in (1, 1.0, True)}) == 3
+    assert structure.flatten(np.ones(1, "f4"), []) != structure.flatten(torch.ones(1), [])
 
 
 def imported_by(part):

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -67,6 +68,12 @@ class Plain(nn.Module):
         return 20 * self.mlp(x)
 
 
+class InNumPy(Plain):
+    def forward(self, rows):
+        centred = (rows - np.median(rows)).astype(np.float32)
+        return {"logits": super().forward(torch.from_numpy(centred)).numpy()}
+
+
 def start(rig, kind, **settings):
     def holder():
         with torch.random.fork_rng(devices=[]):
@@ -106,6 +113,18 @@ def test_parts_serve_and_whatever_they_were_not_proved_for_goes_to_the_original(
         before = state.fallbacks[reason]
         assert worker.check(call) == "original" and state.fallbacks[reason] == before + 1
     assert worker.model.alarms == 1
+
+
+def test_a_root_that_takes_and_gives_numpy_arrays_is_tuned_by_its_parts(rig):
+    worker, draw = start(rig, InNumPy), np.random.default_rng(0)
+
+    def arrays():
+        return (np.frombuffer(draw.normal(size=16).tobytes()).reshape(1, 16),), {}
+
+    status = worker.tune(make=arrays)
+    assert "NumPy array" in candidates(status)["whole"]["reason"]
+    assert worker.check(arrays()) == status["engine"]["id"]
+    assert type(worker.call(*arrays()[0])["logits"]) is np.ndarray
 
 
 def test_detections_are_gated_at_the_root_by_matching(rig, monkeypatch):

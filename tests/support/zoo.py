@@ -264,7 +264,7 @@ class TakesText(Classifier):
 
 class ReturnsArray(Classifier):
     def forward(self, x):
-        return super().forward(x).detach().cpu().numpy()
+        return super().forward(x).detach().cpu().numpy().astype(str)
 
 
 def Bert():

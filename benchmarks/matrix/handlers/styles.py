@@ -1,5 +1,6 @@
 """Ways in which handlers use their modules. `handler.style` in the config names one."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -191,6 +192,15 @@ class TakesArray(Plain):
 
     def answer(self, x, context):
         return self.model(x.numpy())
+
+
+class TakesText(Plain):
+    class module(Network):
+        def forward(self, text):
+            return super().forward(torch.tensor(json.loads(text)))
+
+    def answer(self, x, context):
+        return self.model(json.dumps(x.tolist()))
 
 
 class Compiled(Plain):

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from servetune.model.structure import is_shareable
 from servetune.versions import zip_equal
 
 _KINDS = ("float", "float16", "double", "int8", "uint8", "int16", "int32", "int64", "bool")
@@ -55,21 +55,12 @@ class SessionModule(nn.Module):
         """Stands in for the session's. A call of any other form than the usual goes to that."""
         plain = isinstance(input_feed, Mapping) and input_feed.keys() == self._inputs
         listed = output_names is None or type(output_names) in (list, tuple)
-        if plain and listed and run_options is None and all(map(_is_plain, input_feed.values())):
+        if plain and listed and run_options is None and all(map(is_shareable, input_feed.values())):
             wanted = output_names or self._outputs
             if all(name in self._outputs for name in wanted):
                 found = self.forward(**{k: torch.from_numpy(v) for k, v in input_feed.items()})
                 return [found[name].numpy(force=True) for name in wanted]
         return type(self.session).run(self.session, output_names, input_feed, run_options)
-
-
-def _is_plain(array: object) -> bool:
-    """Whether torch can share its memory."""
-    if type(array) is not np.ndarray or not (array.flags.writeable and array.dtype.isnative):
-        return False
-    is_number = array.dtype.kind in "bif" or array.dtype == np.uint8
-    steps = (step >= 0 and step % array.itemsize == 0 for step in array.strides)
-    return is_number and array.itemsize <= 8 and all(steps)
 
 
 def is_session(value: object) -> bool:

@@ -6,6 +6,8 @@ torch's pytree does this too, but takes as long as the whole budget of a call an
     (TENSOR, dtype, rank, device)      (CONSTANT, type, value)
     (SEQUENCE, type, children)         (MAPPING | FIELDS, type, children, keys)
     (OPAQUE, description)
+
+A NumPy array of numbers counts as a tensor, and its node ends in ARRAY.
 """
 
 from __future__ import annotations
@@ -27,7 +29,7 @@ from servetune.errors import Untunable
 from servetune.traffic.profile import input_name
 from servetune.versions import zip_equal
 
-TENSOR, CONSTANT, OPAQUE = "tensor", "constant", "opaque"
+TENSOR, CONSTANT, OPAQUE, ARRAY = "tensor", "constant", "opaque", "array"
 SEQUENCE, MAPPING, FIELDS = "sequence", "mapping", "fields"
 Node = tuple[Any, ...]
 Path = tuple[Union[str, int], ...]
@@ -60,7 +62,22 @@ def flatten(value: Any, tensors: list[Tensor], subclasses: bool = False) -> Node
         keys = tuple(field.name for field in dataclasses.fields(kind))
         children = tuple([flatten(getattr(value, key), tensors, subclasses) for key in keys])
         return FIELDS, kind, children, keys
+    elif kind is np.ndarray and _has_numbers(value):
+        tensors.append(tensor := torch.from_numpy(value if is_shareable(value) else value.copy()))
+        return TENSOR, tensor.dtype, tensor.ndim, tensor.device, ARRAY
     return OPAQUE, kind.__name__
+
+
+def _has_numbers(array: np.ndarray) -> bool:
+    is_number = array.dtype.kind in "bif" or array.dtype == np.uint8
+    return is_number and array.itemsize <= 8 and array.dtype.isnative
+
+
+def is_shareable(array: object) -> bool:
+    """Whether it is a NumPy array whose memory torch can share."""
+    if type(array) is not np.ndarray or not (_has_numbers(array) and array.flags.writeable):
+        return False
+    return all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
 
 
 def _is_named_tuple(kind: type) -> bool:
@@ -80,7 +97,7 @@ def build(node: Node, tensors: Iterator[Tensor]) -> Any:
     """The inverse of `flatten`."""
     tag = node[0]
     if tag == TENSOR:
-        return next(tensors)
+        return next(tensors) if len(node) == 4 else next(tensors).numpy(force=True)
     if tag == CONSTANT:
         return node[2]
     kind = node[1]
@@ -104,6 +121,10 @@ def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
 def opaque(node: Node) -> str | None:
     """The type of the first thing in a structure that cannot be put together again."""
     return next((leaf[1] for _, leaf in leaves(node) if leaf[0] == OPAQUE), None)
+
+
+def has_arrays(node: Node) -> bool:
+    return any(leaf[0] == TENSOR and ARRAY in leaf[4:] for _, leaf in leaves(node))
 
 
 def has_words(call: Node, forward: Callable[..., Any] | None = None) -> bool:
@@ -167,7 +188,7 @@ def _unique(names: list[str]) -> tuple[str, ...]:
 def describe(node: Node) -> list[Any]:
     """A structure as JSON values. Devices are left out, so that all workers agree."""
     if node[0] == TENSOR:
-        return [TENSOR, dtype_name(node[1]), node[2]]
+        return [TENSOR, dtype_name(node[1]), node[2], *node[4:]]
     if node[0] == CONSTANT:
         return [CONSTANT, json.dumps(node[2])]
     if node[0] == OPAQUE:
@@ -190,7 +211,7 @@ def revive(described: Sequence[Any], device: torch.device) -> Node:
     """The inverse of `describe`. Types are looked up among loaded modules, never imported."""
     tag, detail, *rest = described
     if tag == TENSOR:
-        return TENSOR, getattr(torch, detail), rest[0], device
+        return TENSOR, getattr(torch, detail), rest[0], device, *rest[1:]
     if tag == CONSTANT:
         value = json.loads(detail)
         return CONSTANT, type(value), value

@@ -47,6 +47,10 @@ _RETURNS_A_NUMBER = (
     "The module returns a Python number that depends on its inputs.",
     "Have it return a tensor.",
 )
+_HAS_ARRAYS = (
+    "The module takes or returns a NumPy array, which no export can follow.",
+    "Have the handler convert it, with torch.from_numpy or .numpy().",
+)
 _Varying = dict[str, dict[int, str]]
 """By input and by dimension, the axis."""
 
@@ -114,6 +118,8 @@ def export(
     `trace` asks for the legacy exporter on any torch. Raises Specialized, or Untunable.
     """
     assert original.result is not None
+    if structure.has_arrays(original.arguments) or structure.has_arrays(original.result):
+        raise Untunable(*_HAS_ARRAYS, "export")
     inputs = tuple(tensor.to(original.device, copy=True) for tensor in example)
     outputs = distinct_outputs(structure.output_names(original.result), list(layout.inputs))
     scripted = is_scripted(original.module)
