@@ -30,6 +30,8 @@ def line(result: dict[str, Any]) -> str:
         figures = ", ".join(f"{figure.replace('_', ' ')} {value:.3g}" for figure, value in first)
         speeds = f"{result['request_speedup']:.2f}x | {engine['speedup']:.1f}x"
         outcome = f"{engine['label']} | {speeds} | {result['rows']} rows: {figures}"
+        if result["same"]:
+            outcome += f"; {result['same']} of {result['compared']} replies are the same"
     else:
         outcome = f"original | | | {result['why']}"
     faults = "".join(f" **{fault}**" for fault in result["faults"])

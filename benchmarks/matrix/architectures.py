@@ -6,7 +6,7 @@ import json
 import shutil
 import string
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +62,10 @@ def _varied_pictures(material: Material, count: int) -> list[Any]:
 
 def _sounds(material: Material, count: int) -> list[Any]:
     return material.sounds(count, 0.1 if material.small else 2)
+
+
+def _sentences_spoken(material: Material, count: int) -> list[Any]:
+    return material.sounds(count, 0.1 if material.small else 8)
 
 
 @dataclass(frozen=True)
@@ -195,6 +199,7 @@ GPT2 = Architecture(
     _single,
     400,
 )
+WHISPER = replace(ARCHITECTURES["whisper"], traffic=_sentences_spoken, requests=150, settings={})
 T5 = Architecture(
     "translation",
     "google-t5/t5-small",

@@ -19,7 +19,7 @@ from servetune.hosts.torchserve.archives import wrap_archive
 from servetune.hosts.torchserve.server import Reply, TorchServe
 from servetune.versions import zip_equal
 
-_COMPARED = 40
+_COMPARED = 80
 _BLOCK = 8
 _PASSES = 3
 _NUMBER = re.compile(r"-?\d+\.?\d*(?:e-?\d+)?")
@@ -73,13 +73,15 @@ def _settled(home: Path, timeout: float) -> dict[str, Any]:
 
 
 def run(row: Row, material: Material, folder: Path, timeout: float) -> dict[str, Any]:
-    """Send the traffic, wait for the builder, then compare with the unwrapped archive."""
+    """Send the traffic, wait for the builder, then compare with the unwrapped archive on more."""
     store, home = folder / "store", folder / "home"
     store.mkdir()
     plain = row.archive(folder, material)
     plain = plain.rename(store / plain.name)
     tuned = store / plain.name.replace("plain", "tuned")
-    bodies = row.traffic(material)
+    traffic = row.traffic(material)
+    unseen = min(_COMPARED, len(traffic) // 5)
+    compared, bodies = traffic[:unseen], traffic[unseen:]
     brief = {"min_samples": len(bodies) * 3 // 4, "search_time": 0}
     wrap_archive(plain, tuned, brief | row.settings)
 
@@ -102,7 +104,6 @@ def run(row: Row, material: Material, folder: Path, timeout: float) -> dict[str,
             if len((status["engine"] or {}).get("routes", ())) >= row.tuned:
                 break
         builds = len(status["builds"])
-        compared = bodies[: min(_COMPARED, len(bodies) // 5)]
         expected, found = [], []
         for start in range(0, len(compared), _BLOCK):  # in turns, since they are timed too
             expected += send("plain", compared[start : start + _BLOCK])
@@ -136,6 +137,8 @@ def run(row: Row, material: Material, folder: Path, timeout: float) -> dict[str,
         "request_speedup": float(before / after),
         "why": status["why"],
         "difference": float(np.median(differences)),
+        "same": sum(a.body == b.body for a, b in zip_equal(expected, found)),
+        "compared": len(compared),
         "sent": len(replies) + len(found),
         "failed": failed,
         "candidates": [c for build in status["builds"] for c in build["candidates"]],

@@ -14,7 +14,7 @@ import torch
 from huggingface_hub import hf_hub_download
 
 from benchmarks.matrix import detectors, transports
-from benchmarks.matrix.architectures import ARCHITECTURES, GPT2, T5, Architecture
+from benchmarks.matrix.architectures import ARCHITECTURES, GPT2, T5, WHISPER, Architecture
 from benchmarks.matrix.handlers.network import Network
 from benchmarks.matrix.material import Material
 from benchmarks.matrix.row import Row
@@ -97,8 +97,8 @@ def _model(name: str, kind: Architecture, lazy: bool = False, **more: Any) -> Ro
     return Row(name, archive, traffic, settings=kind.settings, **more)
 
 
-def _vision(handler: str, requests: int) -> Row:
-    """A stock handler, on a torchvision model with seeded weights."""
+def _vision(name: str, handler: str, requests: int, scripted: str | None = None) -> Row:
+    """A stock handler, on torchvision's model of the name `scripted`, with seeded weights."""
 
     def archive(folder: Path, _: Material) -> Path:
         from torchvision import models
@@ -106,12 +106,13 @@ def _vision(handler: str, requests: int) -> Row:
         from benchmarks.matrix.handlers.segmenter import Segmenter
 
         torch.manual_seed(0)
-        module = models.resnet18() if handler == "image_classifier" else Segmenter()
+        bare = {"weights_backbone": None} if handler == "image_segmenter" else {}
+        module = models.get_model(scripted, **bare) if scripted else Segmenter()
         with torch.no_grad():  # without running statistics, seeded weights give no signal
             for _ in range(30):
                 module(torch.randn(2, 3, 1, 1) + torch.randn(2, 3, 64, 64))
         files = {"serialized_file": folder / "weights.pt"}
-        if isinstance(module, Segmenter):
+        if not scripted:
             torch.save(module.state_dict(), files["serialized_file"])
             files["model_file"] = _HANDLERS / "segmenter.py"
         else:
@@ -122,7 +123,7 @@ def _vision(handler: str, requests: int) -> Row:
     def traffic(material: Material) -> list[Any]:
         return material.pictures(requests, 224)
 
-    return Row(handler, archive, traffic, lacks=_missing("torchvision", "captum"))
+    return Row(name, archive, traffic, lacks=_missing("torchvision", "captum"))
 
 
 def _onnx(folder: Path, _: Material) -> Path:
@@ -185,8 +186,9 @@ ROWS = [
     ),
     _model("lazy-minilm", ARCHITECTURES["minilm"], lazy=True, **_EXTRAS["minilm"]),
     Row("huggingface-example", _example, lambda m: m.sentences(300), lacks=_example_lacks),
-    _vision("image_classifier", 150),
-    _vision("image_segmenter", 100),
+    _vision("image_classifier", "image_classifier", 150, "resnet18"),
+    _vision("image_segmenter", "image_segmenter", 100),
+    _vision("deeplab", "image_segmenter", 100, "deeplabv3_resnet50"),
     *(
         Row(
             name.replace("_", "-"),
@@ -201,6 +203,7 @@ ROWS = [
     _style("numpy", "TakesArray"),
     Row("onnx", _onnx, lambda material: material.sentences(900)),
     _style("recommender", "Recommender"),
+    _style("packed-lstm", "Recurrent"),
     _style("clip", "TextTower"),
     _stock("eager-mar", ".mar"),
     _stock("torchscript-tgz-batching", ".tar.gz", scripted=True, config=_BATCHING, clients=4),
@@ -230,5 +233,6 @@ ROWS = [
     ),
     _model("generation", GPT2),
     _model("translation", T5),
+    _model("transcription", WHISPER),
     *(_style(name, style, tuned=0) for name, style in _UNHARMED.items()),
 ]

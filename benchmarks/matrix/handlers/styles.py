@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from network import Network
+from torch.nn.utils import rnn
 from ts.handler_utils.utils import send_intermediate_predict_response
 
 
@@ -143,6 +144,27 @@ class Recommender(Plain):
 def dense(*widths):
     layers = (torch.nn.Linear(widths[i], widths[i + 1]) for i in range(len(widths) - 1))
     return torch.nn.Sequential(*[one for layer in layers for one in (layer, torch.nn.ReLU())][:-1])
+
+
+class Recurrent(Plain):
+    """Classifies a packed pair of sequences with a bidirectional LSTM."""
+
+    class module(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words = torch.nn.Embedding(5000, 256)
+            self.lstm = torch.nn.LSTM(256, 512, 2, bidirectional=True)
+            self.classifier = torch.nn.Linear(1024, 3)
+
+        def forward(self, ids, lengths):
+            packed = rnn.pack_padded_sequence(self.words(ids), lengths, enforce_sorted=False)
+            states, _ = rnn.pad_packed_sequence(self.lstm(packed)[0])
+            return 200 * self.classifier(states.sum(0) / lengths[:, None])
+
+    def answer(self, x, context):
+        lengths = 8 + (x[0, :2].sin().abs() * 40).long()
+        waves = (x[:, 2:4] * torch.arange(1, int(lengths.max()) + 1)[:, None]).sin()
+        return self.model((waves.abs() * 4999).long(), lengths)[None]
 
 
 class TextTower(Plain):

@@ -19,7 +19,7 @@ _CLASSES = {
     "speech": "AutoModelForCTC",
     "transcription": "AutoModelForSpeechSeq2Seq",
 }
-_NEW_TOKENS = {"generation": 20, "translation": 48, "transcription": 6}
+_NEW_TOKENS = {"generation": 20, "translation": 48, "transcription": 24}
 
 
 class Tasks:

@@ -52,8 +52,10 @@ def _is_plain_product(node: ir.Node) -> bool:
 
 def waits_for_weights(model: ModelProto) -> bool:
     """Whether it has large matrices that each see one line of a row, as a decoding step's do."""
-    main = model.graph
-    shapes = {v.name: v.type.tensor_type.shape.dim for v in (*main.input, *main.value_info)}
-    lines = [shapes.get(node.input[0], ()) for node in graph.weighted_nodes(model)]
-    single = all(shape and all(axis.dim_value == 1 for axis in shape[1:-1]) for shape in lines)
-    return single and sum(math.prod(tensor.dims) for tensor in main.initializer) >= _PAST_CACHES
+    main, nodes = model.graph, graph.weighted_nodes(model)
+    values = *main.input, *main.value_info
+    shapes = {v.name: [axis.dim_value for axis in v.type.tensor_type.shape.dim] for v in values}
+    shapes |= {tensor.name: list(tensor.dims) for tensor in main.initializer}
+    lines, weights = ([shapes.get(node.input[side], []) for node in nodes] for side in (0, 1))
+    single = all(shape and math.prod(shape[1:-1]) == 1 for shape in lines)
+    return single and sum(map(math.prod, weights)) >= _PAST_CACHES
