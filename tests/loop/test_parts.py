@@ -9,6 +9,7 @@ from torch import nn
 
 from servetune.model.parts import OTHER_RESULT, WROTE
 from servetune.traffic.drift import OUTSIDE_RANGE
+from servetune.tuning.served import parts
 from support.rig import candidates, only, timed
 
 
@@ -68,6 +69,25 @@ class Plain(nn.Module):
         return 20 * self.mlp(x)
 
 
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = block(16, 16, 32)
+
+    def forward(self, x):
+        return self.mlp(x) if x[0, 0] > 0 else -self.mlp(x)
+
+
+class Deep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(*(Branching() for _ in range(3)))
+        self.last = nn.Linear(16, 3)
+
+    def forward(self, x):
+        return 20 * self.last(self.blocks(x))
+
+
 class InNumPy(Plain):
     def forward(self, rows):
         centred = (rows - np.median(rows)).astype(np.float32)
@@ -125,6 +145,18 @@ def test_a_root_that_takes_and_gives_numpy_arrays_is_tuned_by_its_parts(rig):
     assert "NumPy array" in candidates(status)["whole"]["reason"]
     assert worker.check(arrays()) == status["engine"]["id"]
     assert type(worker.call(*arrays()[0])["logits"]) is np.ndarray
+
+
+def test_repeats_of_a_block_count_together_and_share_their_refusal(rig, monkeypatch, caplog):
+    shares = {f"blocks.{n}{inner}": 0.02 for n in range(3) for inner in ("", ".mlp")}
+    monkeypatch.setattr(parts, "time_shares", lambda _: shares | {"last": 0.02})
+    monkeypatch.setattr(parts, "_LEAST_TOGETHER", 0.05)
+    caplog.set_level("INFO", "servetune")
+    worker = start(rig, Deep)
+    engine = worker.tune(make=lambda: row(worker))["engine"]
+    assert engine["routes"][0]["parts"] == [f"model.blocks.{n}.mlp" for n in range(3)]
+    assert worker.check(row(worker)) == engine["id"]
+    assert caplog.text.count("is no part") == 2
 
 
 def test_detections_are_gated_at_the_root_by_matching(rig, monkeypatch):

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from torch import nn
 
 from servetune.backends.interface import Backend, Recipe
 from servetune.backends.runner import Declined
@@ -35,9 +39,11 @@ from servetune.tuning.shapes.exporters import best_graph
 from servetune.tuning.shapes.proved import ProvedShapes
 from servetune.versions import zip_equal
 
-_LEAST_SHARE = 0.03  # of the root's time, for one part
+_LEAST_SHARE = 0.03  # of the root's time, for one part together with its repeats
+_LEAST_OWN_SHARE = 0.005
 _LEAST_TOGETHER = 0.2
-_MOST_PARTS = 12
+_MOST_PARTS = 48
+_MOST_REFUSALS = 2  # among repeats: the first block is often unlike the rest
 
 log = logging.getLogger("servetune")
 
@@ -70,12 +76,15 @@ def find_parts(samples: Recording, journal: Journal, work: Path) -> dict[str, li
     if "forward" in vars(samples.original.module):  # it may be bound to the module itself
         return {}
     journal.stage(f"finding the parts of {samples.signature}")
-    shares = {p: share for p, share in time_shares(samples).items() if share >= _LEAST_SHARE}
-    waiting, parts = sorted(shares, key=lambda path: -shares[path]), dict[str, list[Way]]()
+    shares, refusals = time_shares(samples), Counter[Hashable]()
+    kinds = {path: _kind(samples.original.module, path) for path in shares}
+    waiting, parts = _worth_tuning(shares, kinds), dict[str, list[Way]]()
     while waiting and len(parts) < _MOST_PARTS:
         outermost = [path for path in waiting if not _is_inside(path, waiting)]
         outermost = outermost[: _MOST_PARTS - len(parts)]
         for path, replayed in replay_parts(samples, outermost, journal.job).items():
+            if refusals[kinds[path]] >= _MOST_REFUSALS:
+                continue
             folders = (Path(tempfile.mkdtemp(dir=work)) for _ in replayed)
             ways = [Way(one, PartSource(one, journal, next(folders))) for one in replayed]
             try:
@@ -84,10 +93,26 @@ def find_parts(samples: Recording, journal: Journal, work: Path) -> dict[str, li
                 parts[path] = ways
             except Untunable as error:
                 log.info("%s is no part: %s", path, error)
+                refusals[kinds[path]] += 1
         waiting = [p for p in waiting if p not in outermost and not _is_inside(p, list(parts))]
     if sum(map(shares.__getitem__, parts)) < _LEAST_TOGETHER:
         return {}
     return dict(sorted(parts.items(), key=lambda item: -shares[item[0]]))
+
+
+def _kind(root: nn.Module, path: str) -> Hashable:
+    """The same for repeats of a block, whose paths differ only in their numbers."""
+    module = root.get_submodule(path)
+    return re.sub(r"\d+", "", path), type(module), *(p.shape for p in module.parameters())
+
+
+def _worth_tuning(shares: Mapping[str, float], kinds: Mapping[str, Hashable]) -> list[str]:
+    """The slowest first."""
+    together = defaultdict[Hashable, float](float)
+    for path, share in shares.items():
+        together[kinds[path]] += share
+    large = (path for path in shares if together[kinds[path]] >= _LEAST_SHARE)
+    return sorted((p for p in large if shares[p] >= _LEAST_OWN_SHARE), key=lambda p: -shares[p])
 
 
 def _is_inside(path: str, others: Sequence[str]) -> bool:
