@@ -423,3 +423,11 @@ def test_an_attribute_that_loads_itself_is_loaded_once():
     loads = []
     watch = Watch(module := Lazy(2, 2).eval())
     assert module.table == 7 and len(loads) == 1 and watch.check()
+
+
+def test_the_epoch_counts_writes_to_a_module_that_has_changed_for_good():
+    watch = Watch(module := nn.Linear(2, 2).requires_grad_(False).eval())
+    watch.end()
+    before = watch.epoch
+    module.bias += 1
+    assert watch.epoch != before

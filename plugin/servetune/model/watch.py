@@ -92,6 +92,7 @@ class Watch:
     def epoch(self) -> int:
         """Differs from an earlier reading if the module may have changed, even if changed back."""
         self._difference()
+        self._contents.intact()  # which that skips once the module has changed for good
         return self._writes + self._contents.writes
 
     @property
