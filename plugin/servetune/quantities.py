@@ -1,4 +1,4 @@
-"""Numbers, times, sizes and shares as people type them. One with two readings is refused."""
+"""Numbers, times, sizes and shares as people write them. One with two readings is refused."""
 
 from __future__ import annotations
 
@@ -93,6 +93,11 @@ def _share(value: Any) -> Any:
     if isinstance(_number(value), str) and value.strip().endswith("%"):
         return float(value.strip()[:-1]) / 100
     return value
+
+
+def rounded(value: float, digits: int = 3) -> str:
+    """With no exponent for the times and rates that there are."""
+    return f"{float(f'{value:.{digits}g}'):,.10g}"
 
 
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(ge=0)]

@@ -60,7 +60,9 @@ def test_a_line_of_zeros_gives_zeros(tmp_path):
 def test_a_vocabulary_has_exact_best_scores_and_no_other_worse_than_in_lines(tmp_path, lines):
     x, matrix = normal(0, (*lines, 48), (48, 9000))
     exact = x @ matrix
-    paired, plain = (abs(multiply(tmp_path, way, x, matrix) - exact) for way in (in_pairs, in_lines))
+    paired, plain = (
+        abs(multiply(tmp_path, way, x, matrix) - exact) for way in (in_pairs, in_lines)
+    )
     best = np.argsort(-exact)[..., :50]
     assert np.take_along_axis(paired, best, -1).max() < plain.mean() / 10
     assert plain.mean() / 2 < paired.mean() < plain.mean()

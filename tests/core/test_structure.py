@@ -18,7 +18,12 @@ from servetune.model import structure
 tensors = st.integers(0, 3).map(lambda rank: torch.zeros((1,) * rank))
 arrays = st.sampled_from(["f4", "f8", "i8", "u1", "?"]).map(lambda kind: np.ones((2, 1), kind))
 nests = st.recursive(
-    tensors | arrays | st.none() | st.booleans() | st.integers(-9, 9) | st.sampled_from([0.5, "mean"]),
+    tensors
+    | arrays
+    | st.none()
+    | st.booleans()
+    | st.integers(-9, 9)
+    | st.sampled_from([0.5, "mean"]),
     lambda inner: (
         st.lists(inner, max_size=3)
         | st.lists(inner, max_size=3).map(tuple)

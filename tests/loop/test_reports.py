@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from servetune.control import operations
 from servetune.control.cli import app
 from servetune.errors import NotFollowed
+from servetune.quantities import rounded
 from servetune.serving.reporter import Reporter
 from servetune.serving.stopwatch import Lap
 from servetune.tuning.job.queue import Queue
@@ -97,3 +98,10 @@ def test_builders_queue_by_name_and_a_dead_one_holds_no_place(tmp_path):
     assert [queue.ahead() for queue in queues] == [[], ["a"], ["a", "b"]]
     first.leave()
     assert (second.ahead(), third.ahead()) == ([], ["b"])
+
+
+@pytest.mark.parametrize(
+    ("ms", "text"), [(1403.2, "1,400"), (999.9, "1,000"), (12.345, "12.3"), (0.00123456, "0.00123")]
+)
+def test_times_have_no_exponent(ms, text):
+    assert rounded(ms) == text

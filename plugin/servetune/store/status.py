@@ -9,6 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from servetune.errors import Damaged, Unfamiliar
+from servetune.quantities import rounded
 from servetune.store.manifests import Current, Engine, Route
 from servetune.store.records import Heartbeat, Lease, Ledger, RequestTimes
 from servetune.store.target import TargetStore
@@ -85,8 +86,8 @@ def describe_workers(
 def _gain(request: RequestTimes) -> str:
     times = request.before_ms / max(request.after_ms, 1e-9)
     said = (
-        f"A request takes {request.after_ms:.3g} ms in the handler, from about "
-        f"{request.before_ms:.3g}: {times:.2f} times as fast. "
+        f"A request takes {rounded(request.after_ms)} ms in the handler, from about "
+        f"{rounded(request.before_ms)}: {times:.2f} times as fast. "
         f"The model is {request.module_share:.0%} of that."
     )
     share, stage = max(

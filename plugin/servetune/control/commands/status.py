@@ -9,6 +9,7 @@ from rich.console import Console
 from servetune.control.candidates import print_candidates
 from servetune.control.status import all_statuses, model_status
 from servetune.control.terminal import new_console, plain_table, say
+from servetune.quantities import rounded
 from servetune.store.store import default_home
 
 _WORKERS = {
@@ -62,7 +63,7 @@ def _details(console: Console, found: dict[str, Any]) -> None:
     }
     shares = (f"{request[f'{key}_share']:.0%} {name}" for key, name in stages.items())
     facts: list[list[Any]] = [
-        *([["request", f"{request['after_ms']:.3g} ms: {', '.join(shares)}"]] if request else []),
+        ["request", f"{rounded(request['after_ms'])} ms: {', '.join(shares)}" if request else None],
         ["hardware", found["hardware"] or None],
         ["recorded", f"{found['rows']} rows"],
         ["calls", f"{found['calls']}, {found['engine_share']:.1%} of them served by an engine"],

@@ -15,6 +15,7 @@ from servetune.control.trying.search import Result, Server
 from servetune.control.trying.server_tuning import Found
 from servetune.errors import ServeTuneError
 from servetune.hosts.torchserve.client import Reply
+from servetune.quantities import rounded
 
 _EXAMPLES = 5
 
@@ -120,7 +121,9 @@ class Outcome:
             found.append(f"The speed-up is {document['speedup']:g}, under {min_speedup:g}.")
         limit = self.search and self.search.space.p99_ms
         if limit and (p99 := document["after"]["p99_ms"]) > limit:
-            found.append(f"p99 is {p99:.4g} ms, over {limit:g}. Raise --p99, or lower --clients.")
+            found.append(
+                f"p99 is {rounded(p99, 4)} ms, over {limit:g}. Raise --p99, or lower --clients."
+            )
         if bake and not self.baked:
             found.append(f"{bake} was not written{'' if self.failures else ': no engine won'}.")
         return found

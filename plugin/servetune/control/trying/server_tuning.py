@@ -19,6 +19,7 @@ from servetune.control.trying.search import LARGEST_BATCH, Result, Server, Space
 from servetune.errors import ServeTuneError
 from servetune.hosts.torchserve.archive_forms import Member
 from servetune.machine import free_memory, usable_cores
+from servetune.quantities import rounded
 
 _BATCHED, _TRIAL = "batched", "trial"
 _ROUNDING = 1e-3
@@ -100,7 +101,8 @@ def search(
             return Result(0.0, 0.0, sound=False)
         figures = side.figures()
         result = Result(figures["per_second"], figures["p99_ms"], side.answered == side.replies)
-        progress.detail(f"{server}: {result.per_second:.4g} a second, p99 {result.p99_ms:.4g} ms")
+        rate, p99 = rounded(result.per_second, 4), rounded(result.p99_ms, 4)
+        progress.detail(f"{server}: {rate} a second, p99 {p99} ms")
         return result
 
     progress.step("Searching the server's settings")
