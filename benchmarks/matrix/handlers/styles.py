@@ -208,9 +208,13 @@ class ChangesInput(Plain):
 
 
 class TakesArray(Plain):
-    class module(Network):
+    class module(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = dense(16, 2048, 2048, 2048, 3)
+
         def forward(self, rows):
-            return super().forward(torch.from_numpy(rows))
+            return 200 * self.body(torch.from_numpy(rows.clip(-5, 5)))
 
     def answer(self, x, context):
         return self.model(x.numpy())
