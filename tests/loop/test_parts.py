@@ -88,10 +88,13 @@ class Deep(nn.Module):
         return 20 * self.last(self.blocks(x))
 
 
-class InNumPy(Plain):
+class InNumPy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = block(16, 3, 2**14)
+
     def forward(self, rows):
-        centred = (rows - np.median(rows)).astype(np.float32)
-        return {"logits": super().forward(torch.from_numpy(centred)).numpy()}
+        return {"logits": 20 * self.mlp(torch.from_numpy(rows.astype(np.float32))).numpy()}
 
 
 def start(rig, kind, **settings):
