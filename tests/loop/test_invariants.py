@@ -177,6 +177,19 @@ def test_invariant_7_memory_and_disk_are_bounded(rig, monkeypatch):
     assert len(state.pending) <= PENDING_CALLS
 
 
+def test_a_full_sample_takes_few_calls_though_it_is_listed_and_each_has_a_new_shape(rig):
+    worker = rig("Text", max_samples=20, min_samples=20)
+    worker.send(2000, length=260)
+    (recorder,), written = worker.tuner.recorders.all, []
+    recorder._list()
+    recorder._list()
+    recorder._write = lambda captured: written.append(captured.inputs[0].shape[1]) or True
+    for length in [*range(300, 400), 5]:
+        worker.check(length=length)
+    worker.step()
+    assert len(written) < 20 and written[-1] == 5
+
+
 WRITER = """
 import sys, time
 from servetune.machine import Process

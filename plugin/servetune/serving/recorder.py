@@ -95,7 +95,7 @@ class Recorder:
         self._random = random.Random()
         self._entries: list[Entry] = []
         self._threshold = -math.inf
-        self._classes: set[str] = set()
+        self._classes: Counter[str] = Counter()
         self.rows = 0
         """Distinct ones, as far as this worker can tell."""
         self._room = 0.0
@@ -163,6 +163,7 @@ class Recorder:
         every = max(pace.listing, pace.per_sample * len(self._entries))
         if now - self._listed > every * (10 if state.calls == self._listed_calls else 1):
             self._list()
+        captures = list(filter(self._would_stay, captures))
         stored = sum(map(self._write, captures))
         if self._room < 0:
             self._select(self._entries)
@@ -222,22 +223,32 @@ class Recorder:
         self._select(entries)
 
     def _select(self, entries: list[Entry]) -> None:
-        settings = self._settings
-        self._entries, self._threshold = reservoir.select(
+        settings, before = self._settings, len(self._entries)
+        self._entries, threshold = reservoir.select(
             entries,
             max_rows=settings.max_samples,
             max_bytes=settings.max_sample_bytes,
             oldest=time.time() - settings.max_sample_age,
         )
+        # A full sample that has lost nothing turns none away, and yet has no room.
+        if threshold > -math.inf or len(self._entries) < before:
+            self._threshold = threshold
         if len(self._entries) < len(entries):
             self._store.delete(set(entries) - set(self._entries))
         kept = self._entries
-        self._classes, self.rows = {e.shape_class for e in kept}, sum(e.new_rows for e in kept)
+        self._classes = Counter(entry.shape_class for entry in kept)
+        self.rows = sum(entry.new_rows for entry in kept)
         used = self._share(sum(e.rows for e in kept), sum(e.size for e in kept))
         self._room = 1 + _SLACK - used
 
     def _share(self, rows: int, size: int) -> float:
         return max(rows / self._settings.max_samples, size / self._settings.max_sample_bytes)
+
+    def _would_stay(self, captured: Capture) -> bool:
+        """A call of a new shape is copied whatever its draw, and some traffic has no other."""
+        kind = shape_class(tuple(tensor.shape for tensor in captured.inputs))
+        rank = self._chance(captured) + math.log(captured.weight)
+        return rank >= self._threshold or self._classes[kind] < reservoir.PER_CLASS
 
     def _write(self, captured: Capture) -> bool:
         if captured.size > self._settings.max_sample_bytes:
@@ -273,7 +284,7 @@ class Recorder:
             self._store.put_signature(self.state.signature)
         self._store.put_sample(entry, data)
         self._entries.append(entry)
-        self._classes.add(kind)
+        self._classes[kind] += 1
         self.rows += len(new)
         self._room -= self._share(entry.rows, entry.size)
         most = self._settings.max_samples

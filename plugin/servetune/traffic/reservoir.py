@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 HALF_LIFE = 3600.0
-_PER_CLASS = 4  # samples that each class of shapes keeps, however rare it is
+PER_CLASS = 4  # samples that each class of shapes keeps, however rare it is
 
 
 class Entry(NamedTuple):
@@ -69,7 +69,7 @@ def least_chance(entries: Iterable[Entry]) -> float:
     least = -math.inf
     for entry in sorted(entries, key=lambda entry: -entry.priority):
         rank_in_class[entry.shape_class] += 1
-        if rank_in_class[entry.shape_class] > _PER_CLASS:
+        if rank_in_class[entry.shape_class] > PER_CLASS:
             least = entry.priority
     return least
 
@@ -86,7 +86,7 @@ def select(
         if entry.digest not in digests:
             digests.add(entry.digest)
             rank_in_class[entry.shape_class] += 1
-            ordered.append((min(rank_in_class[entry.shape_class], _PER_CLASS + 1), entry))
+            ordered.append((min(rank_in_class[entry.shape_class], PER_CLASS + 1), entry))
     ordered.sort(key=lambda pair: pair[0])
 
     kept: list[Entry] = []
@@ -96,7 +96,7 @@ def select(
         if rows + entry.rows <= max_rows and size + entry.size <= max_bytes:
             kept.append(entry)
             rows, size = rows + entry.rows, size + entry.size
-        elif rank > _PER_CLASS:
+        elif rank > PER_CLASS:
             threshold = entry.priority
             break
     return kept, threshold
