@@ -190,6 +190,19 @@ def test_a_full_sample_takes_few_calls_though_it_is_listed_and_each_has_a_new_sh
     assert len(written) < 20 and written[-1] == 5
 
 
+def test_keeping_a_full_sample_recent_has_a_budget_while_an_engine_serves(tuned, monkeypatch):
+    worker = tuned(max_samples=200)
+    assert worker.check() != "original"
+    worker.send(50)
+    monkeypatch.setattr("servetune.serving.recorder._UPKEEP_RATE", 0.01)
+    worker.send(200)
+    (recorder,) = worker.tuner.recorders.all
+    assert not recorder.state.has_room
+    recorder.want_fresh(time.time())
+    worker.step()
+    assert recorder.state.has_room
+
+
 WRITER = """
 import sys, time
 from servetune.machine import Process

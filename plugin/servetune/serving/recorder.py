@@ -41,6 +41,8 @@ _FRESH_ROWS = 1500  # recorded without thinning after a drift: enough for a deci
 _STEP_SHARE = 0.25  # of decoding steps: those of one sequence are too alike to count as many rows
 _PROBE_BYTES = 32 * 2**20
 _RETURNS_TENSORS = "Name a part of it that returns tensors in servetune.modules."
+_UPKEEP_RATE = 2 * 2**20  # bytes a second, which take a few percent of a core to store
+_UPKEEP_ADVANCE = 4.0  # seconds
 _SLACK = 0.02  # of the caps, by which the sample may pass them before it is sorted again
 
 
@@ -107,7 +109,7 @@ class Recorder:
         self._batched, self._repetitive = True, False
         self._keeps_up = True
         """Whether the last step stored new rows, so that calls are welcome during the next."""
-        self._listed = self._counted = -math.inf
+        self._listed = self._counted = self._paid_until = -math.inf
         self._listed_calls = self._counted_calls = -1
         self._fresh_since: float | None = None
         self._has_words = has_words(state.arguments, state.forward)
@@ -145,11 +147,22 @@ class Recorder:
             self._learn_outputs()
         room = _REPETITIVE_ROOM if state.witnessed is None else WITNESSED_CALLS
         room, self._keeps_up = PENDING_CALLS if self._keeps_up else room, False
-        state.room_bytes, state.room = PENDING_BYTES, 0 if self.problem else room
+        state.room = 0 if self.problem else room
+        state.room_bytes = 0 if self._is_overspent() else PENDING_BYTES
         if len(state.counts) > MAX_SHAPES:
             for shapes, _ in Counter(dict(state.counts)).most_common()[MAX_SHAPES // 2 :]:
                 del state.counts[shapes]
                 self._window_counts.pop(shapes, None)
+
+    def _is_overspent(self) -> bool:
+        """Keeping a full sample recent must not take back the time that an engine saves."""
+        now = time.monotonic()
+        if not self.state.live or self._threshold == -math.inf or self._fresh_since is not None:
+            self._paid_until = now
+            return False
+        taken = sum(captured.size for captured in self._taken)
+        self._paid_until = max(self._paid_until, now) + taken / _UPKEEP_RATE
+        return self._paid_until > now + _UPKEEP_ADVANCE
 
     def step(self) -> None:
         """Store what was taken, and tell the request thread what to record next."""
