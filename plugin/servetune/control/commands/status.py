@@ -56,6 +56,7 @@ def _table(console: Console, columns: dict[str, str], rows: list[dict[str, Any]]
 
 def _details(console: Console, found: dict[str, Any]) -> None:
     request = found["request"] or {}
+    ms = request.get("after_ms")
     stages = {
         "preprocessing": "preprocessing",
         "module": "model",
@@ -63,7 +64,7 @@ def _details(console: Console, found: dict[str, Any]) -> None:
     }
     shares = (f"{request[f'{key}_share']:.0%} {name}" for key, name in stages.items())
     facts: list[list[Any]] = [
-        ["request", f"{rounded(request['after_ms'])} ms: {', '.join(shares)}" if request else None],
+        *([["request", f"{rounded(ms)} ms: {', '.join(shares)}"]] if ms is not None else []),
         ["hardware", found["hardware"] or None],
         ["recorded", f"{found['rows']} rows"],
         ["calls", f"{found['calls']}, {found['engine_share']:.1%} of them served by an engine"],
