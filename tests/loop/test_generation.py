@@ -1,44 +1,13 @@
 """`generate`, whose decoding steps an engine answers."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import transformers as hf
 
+from servetune.model import generators
+from servetune.model.stacked_step import StackedStep
+from support.generators import TOKENS, bart, gpt2, llama, prompt, send, t5
 from support.rig import Rig, candidates, only, timed
-
-TOKENS = {"max_new_tokens": 8, "min_new_tokens": 8}
-ENDS = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
-
-
-def gpt2():
-    torch.manual_seed(0)
-    sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 64, "vocab_size": 100}
-    config = hf.GPT2Config(initializer_range=0.3, **sizes, **ENDS)
-    return SimpleNamespace(model=hf.GPT2LMHeadModel(config).eval())
-
-
-def t5():
-    torch.manual_seed(0)
-    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2}
-    config = hf.T5Config(vocab_size=100, decoder_start_token_id=0, **sizes, **ENDS)
-    return SimpleNamespace(model=hf.T5ForConditionalGeneration(config).eval())
-
-
-def prompt(worker, rows=1):
-    length = int(torch.randint(4, 12, (), generator=worker.draw))
-    ids = torch.randint(3, 100, (rows, length), generator=worker.draw)
-    mask = torch.ones_like(ids)
-    mask[1:, :2] = 0
-    return {"input_ids": ids, "attention_mask": mask}
-
-
-def send(worker, count=130):
-    for index in range(count):
-        worker.holder.model.generate(**prompt(worker, 1 + index % 2), **TOKENS)
-        if index % 10 == 0:
-            worker.step()
 
 
 @pytest.fixture(scope="module", params=[gpt2, t5])
@@ -94,6 +63,40 @@ def test_generate_behaves_as_before(generating, rows, options, by_engine):
         found.append((list(result), result.sequences.tolist(), streamer and streamer.seen))
     assert found[0] == found[1]
     assert by_engine in (None, worker.answered_by is not None)
+
+
+@pytest.fixture
+def stacked(monkeypatch):
+    """The step as a GPU gets it."""
+    monkeypatch.setitem(generators._STEPS, "cpu", StackedStep)
+
+
+@pytest.mark.parametrize(("make", "padded"), [(gpt2, 1), (llama, 1), (t5, 2), (bart, 1)])
+def test_a_stacked_cache_is_padded_only_where_that_changes_nothing(rig, stacked, make, padded):
+    worker, plain = rig(make), make().model
+    for rows, options in (1, {}), (2, {}), (2, {"num_beams": 3}):
+        more = {"min_new_tokens": 20, "max_new_tokens": 20, "output_logits": True} | options
+        given = prompt(worker, rows) | more | {"return_dict_in_generate": True}
+        found, expected = (model.generate(**given) for model in (worker.holder.model, plain))
+        torch.testing.assert_close(found.logits, expected.logits, atol=1e-3, rtol=1e-3)
+    steps = [state for state in worker.tuner.states if state.signature.module == "model.generate"]
+    assert sum(state.calls for state in steps) >= 50
+    names = steps[0].signature.names
+    caches = [names.index(name) for name in ("past", "cross") if name in names]
+    lengths = [{shapes[index][2] for shapes in steps[0].counts} for index in caches]
+    assert sum(seen <= {16, 32} for seen in lengths) == padded
+
+
+def test_stacked_steps_are_gated_on_whole_outputs_and_served(rig, stacked, monkeypatch):
+    only(monkeypatch, "int8-paired")
+    monkeypatch.setattr("servetune.backends.onnxruntime.by_row._PAST_CACHES", 0)
+    worker = rig(t5, precisions=["int8"])
+    send(worker, 200)
+    assert candidates(worker.build())["int8-paired"]["figures"]["same_sequences"] >= 0.9
+    send(worker, 4)
+    given, worker.answered_by = prompt(worker) | TOKENS, None
+    assert worker.holder.model.generate(**given).equal(t5().model.generate(**given))
+    assert worker.answered_by is not None
 
 
 def test_a_changed_model_generates_for_itself(generating):

@@ -50,7 +50,7 @@ def answer(
 def squash_of(module: nn.Module) -> Squash | None:
     """Only transformers' own classes tell: a subclass may have been trained with another loss."""
     kind = type(module)
-    if kind is DecodingStep:
+    if isinstance(module, DecodingStep):
         return "softmax"
     if problem := _PROBLEMS.get(str(getattr(vars(module).get("config"), "problem_type", None))):
         return problem

@@ -8,20 +8,16 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from servetune.model.compiled import COMPILED_CALL
-from servetune.model.discovery import device_of
-
-SUFFIX = ".generate"
-
-_MOST_WEIGHTS = 10**9
-_Pairs = Sequence[Sequence[Tensor]]
+Pairs = Sequence[Sequence[Tensor]]
 """For each layer, its keys and its values."""
+Fit = Callable[[Mapping[str, Any]], dict[str, Any]]
+"""From what `arguments` gives to the step's own."""
 
 
 class _Names(NamedTuple):
@@ -34,22 +30,6 @@ class _Names(NamedTuple):
 
 _DECODER_ONLY = _Names("input_ids", "attention_mask", "position_ids")
 _WITH_ENCODER = _Names(*(f"decoder_{name}" for name in _DECODER_ONLY))
-
-
-def decoding_steps(modules: Mapping[str, nn.Module]) -> dict[str, DecodingStep]:
-    """By their own paths, for those of the modules whose steps can be tuned."""
-    return {path + SUFFIX: DecodingStep(one) for path, one in modules.items() if _generates(one)}
-
-
-def _generates(module: nn.Module) -> bool:
-    """Only the library's own classes are known to keep all their state in the cache."""
-    if not type(module).__module__.startswith("transformers.") or not hasattr(module, "generate"):
-        return False
-    if not hasattr(sys.modules.get("transformers.cache_utils"), "DynamicLayer"):
-        return False
-    plain = not {"forward", COMPILED_CALL} & vars(module).keys()
-    small = sum(weight.numel() for weight in module.parameters()) <= _MOST_WEIGHTS
-    return plain and small and device_of([module]).type == "cpu"
 
 
 class DecodingStep(nn.Module):
@@ -65,12 +45,12 @@ class DecodingStep(nn.Module):
     def forward(
         self,
         tokens: Tensor,
-        past: _Pairs,
+        past: Pairs,
         past_mask: Tensor | None = None,
         positions: Tensor | None = None,
         encoded: Tensor | None = None,
         encoder_mask: Tensor | None = None,
-        cross: _Pairs = (),
+        cross: Pairs = (),
     ) -> dict[str, Tensor]:
         from transformers.cache_utils import EncoderDecoderCache
         from transformers.modeling_outputs import BaseModelOutput
@@ -91,7 +71,7 @@ class DecodingStep(nn.Module):
         return {"logits": result.logits, "cache": newest_of(own)}
 
     def arguments(self, kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Any] | None:
-        """Its own, for a call of the model that is such a step, and the cache that is to grow."""
+        """For a call of the model that is such a step: its parts, and the cache that is to grow."""
         rest = {name: value for name, value in kwargs.items() if value is not None}
         own = cache = rest.pop(self.cache_name, None)
         tokens, mask, positions = (rest.pop(name, None) for name in self._names)
@@ -106,7 +86,11 @@ class DecodingStep(nn.Module):
                 return None
             encoded = encoder["last_hidden_state"]
             found |= {"encoded": encoded, "cross": cross}
-            found["encoder_mask"] = rest.pop("attention_mask", _ones(*encoded.shape[:2]))
+            if (heard := rest.pop("attention_mask", None)) is None:
+                heard = _ones(encoded, encoded.shape[1])
+            elif encoded.is_cuda and not heard.any(1).all():  # such a row would attend to padding
+                return None
+            found["encoder_mask"] = heard
         past = found["past"] = _pairs(own)
         if not (past and isinstance(tokens, Tensor) and tokens.shape[1:] == (1,)):
             return None
@@ -116,7 +100,7 @@ class DecodingStep(nn.Module):
                 return None
             found["past_mask"] = mask[:, :-1].contiguous()
         elif self._names is _DECODER_ONLY:
-            found["past_mask"] = _ones(len(tokens), length)
+            found["past_mask"] = _ones(tokens, length)
         if "cache_position" in rest and rest.pop("cache_position").tolist() != [length]:
             return None
         asked = rest.pop("use_cache", None), rest.pop("return_dict", None)
@@ -125,10 +109,20 @@ class DecodingStep(nn.Module):
             return None
         return {name: value for name, value in found.items() if value is not None}, own
 
+    def fit_for(self, call: Mapping[str, Any]) -> Fit:
+        """For all calls with the names of this one. It may run the model."""
+        return dict
+
+    def extend(self, cache: Any, call: Mapping[str, Any], gained: Tensor) -> None:
+        """Add to the model's own cache what the fitted `call` gave."""
+        entries = gained.unsqueeze(3).unbind(1)
+        for index in range(len(entries) // 2):
+            cache.update(entries[2 * index], entries[2 * index + 1], index)
+
     def following(self, call: Mapping[str, Any], gained: Tensor, tokens: Tensor) -> dict[str, Any]:
         """The arguments of the step after `call`, which gave the `gained` cache."""
         cache = _cache_of(call["past"])
-        extend(cache, gained)
+        self.extend(cache, call, gained)
         after = {**call, "tokens": tokens, "past": _pairs(cache)}
         if (mask := call.get("past_mask")) is not None:
             after["past_mask"] = torch.cat([mask, torch.ones_like(tokens, dtype=mask.dtype)], 1)
@@ -143,9 +137,16 @@ class DecodingStep(nn.Module):
         return set(ends if isinstance(ends, (list, tuple)) else [ends])
 
 
-def _ones(rows: int, length: int) -> Tensor:
+def agrees(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> bool:
+    """Whether two results of a step differ only by rounding."""
+    slack = max(1e-4, *(8 * torch.finfo(tensor.dtype).eps for tensor in expected.values()))
+    pairs = ((found[name].float(), tensor.float()) for name, tensor in expected.items())
+    return all(a.shape == b.shape and (a - b).norm() <= slack * b.norm() for a, b in pairs)
+
+
+def _ones(rows: Tensor, length: int) -> Tensor:
     """`generate` drops a mask that hides nothing. With one in its place, one engine serves all."""
-    return torch.ones(rows, length, dtype=torch.int64)
+    return rows.new_ones(len(rows), length, dtype=torch.int64)
 
 
 def _is_off(name: str, value: object) -> bool:
@@ -156,7 +157,7 @@ def _is(value: object, name: str) -> bool:
     return type(value) is getattr(sys.modules["transformers.cache_utils"], name)
 
 
-def _pairs(cache: Any) -> _Pairs:
+def _pairs(cache: Any) -> Pairs:
     """None, unless it is a plain cache whose every layer holds something of one shape."""
     if not _is(cache, "DynamicCache") or getattr(cache, "offloading", False):
         return ()
@@ -167,7 +168,7 @@ def _pairs(cache: Any) -> _Pairs:
     return pairs if len(shapes) == 1 and len(shape := shapes.pop()) == 4 and shape[2] else ()
 
 
-def _cache_of(pairs: _Pairs) -> Any:
+def _cache_of(pairs: Pairs) -> Any:
     """It shares their memory, which a cache never writes to."""
     from transformers.cache_utils import DynamicCache
 
@@ -182,10 +183,3 @@ def newest_of(cache: Any) -> Tensor:
     """By row, then each layer's key and value, then head and feature."""
     tensors = (tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
     return torch.stack([tensor[:, :, -1] for tensor in tensors], 1)
-
-
-def extend(cache: Any, gained: Tensor) -> None:
-    """The inverse of `newest_of`."""
-    entries = gained.unsqueeze(3).unbind(1)
-    for index in range(len(entries) // 2):
-        cache.update(entries[2 * index], entries[2 * index + 1], index)

@@ -39,7 +39,7 @@ class PartsRunner(Runner):
     ) -> None:
         self.input_names = route.signature.names
         self.output_names = [rule.name for rule in route.outputs.rules]
-        self._root, self._kind = unwrapped(root), device.type
+        self._root, self._device, self._kind = unwrapped(root), device, device.type
         self._arguments, self._autocast = _key(route.signature, device)
         self._structure = route.outputs.structure
         self._proved: structure.Node | None = None
@@ -95,7 +95,11 @@ class PartsRunner(Runner):
             if structure.structure_id(node) != self._structure:
                 raise Declined(OTHER_RESULT)
             self._proved = node
-        return then(outputs) if then else outputs
+        try:
+            return then(outputs) if then else outputs
+        finally:
+            if self._kind == "cuda":
+                torch.cuda.current_stream(self._device).synchronize()
 
     def _answer(self, path: str, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs: list[Tensor] = []
@@ -104,6 +108,9 @@ class PartsRunner(Runner):
             raise Declined(OUTSIDE_PROFILES)
         engine, result = self._ways[key]
         return structure.build(result, iter(engine([tensor.detach() for tensor in inputs])))
+
+    def maintain(self) -> bool:
+        return any(engine.runner.maintain() for engine, _ in self._ways.values())
 
     def close(self) -> None:
         for engine, _ in self._ways.values():

@@ -20,6 +20,7 @@ from servetune.model import structure
 from servetune.model.callee import callee_of, output_names
 from servetune.model.cutter import Cutter
 from servetune.model.decisions import Decisions, to_host
+from servetune.model.discovery import unwrapped
 from servetune.model.parts import PartsRunner
 from servetune.model.watch import Watch
 from servetune.store.manifests import Route
@@ -53,7 +54,16 @@ class LoadedRoute:
         """
         self.route, self.device = route, device
         self._parts = [
-            LoadedRoute(part.route, folder, device, threads, memory, prefix=f"{number}.")
+            LoadedRoute(
+                part.route,
+                folder,
+                device,
+                threads,
+                memory // len(route.parts),
+                None if root is None else unwrapped(root).get_submodule(part.path),
+                f"{number}.",
+                watch,
+            )
             for number, part in enumerate(route.parts)
         ]
         self.runner: Runner

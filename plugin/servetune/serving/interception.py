@@ -7,8 +7,8 @@ import torch
 from servetune import backends
 from servetune.errors import Refusal, ServeTuneError, Untunable, one_line
 from servetune.hosting import Host
-from servetune.model.decoding import SUFFIX, decoding_steps
 from servetune.model.discovery import device_of, find_modules
+from servetune.model.generators import SUFFIX, decoding_steps
 from servetune.model.watch import Watch
 from servetune.serving.faults import log
 from servetune.serving.interceptor import Interceptor

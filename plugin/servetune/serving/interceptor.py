@@ -40,8 +40,8 @@ MAX_SIGNATURES = 32
 _GRADIENTS = "the handler needs gradients of the module's inputs"
 _TENSORS_ONLY = "Name a part of it that takes only tensors and constants in servetune.modules."
 _STEPS_ONLY = (
-    "Steps are tuned on the CPU, for transformers' own models of up to a billion weights with the "
-    "default cache. For larger ones, use a server made for them, such as vLLM."
+    "Steps are tuned for transformers' own models of up to a billion weights with the default "
+    "cache. For larger ones, use a server made for them, such as vLLM."
 )
 _MOST_FAVOURED = 20  # an odd call is at most this much more likely to get a shadow check
 _MISS_WEIGHT = 16  # a call that was turned away is this much more likely to be recorded

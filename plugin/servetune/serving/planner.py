@@ -10,8 +10,8 @@ import uuid
 
 from servetune import policy
 from servetune.errors import Damaged
-from servetune.model.decoding import SUFFIX
 from servetune.model.discovery import weights
+from servetune.model.generators import SUFFIX
 from servetune.serving.faults import log
 from servetune.serving.interception import Interception
 from servetune.serving.launcher import Launcher

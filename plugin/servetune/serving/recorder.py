@@ -13,7 +13,7 @@ from servetune.data import digest
 from servetune.errors import Refusal
 from servetune.model.answers import answer
 from servetune.model.decisions import Decisions
-from servetune.model.decoding import SUFFIX
+from servetune.model.generators import SUFFIX
 from servetune.model.structure import has_words, opaque, output_names, structure_id, to_numpy
 from servetune.policy import Drift, Traffic
 from servetune.serving.signature_state import (

@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from servetune.model.decoding import DecodingStep, extend, newest_of
+from servetune.model.decoding import DecodingStep, Fit, agrees, newest_of
 from servetune.serving.switchboard import Switchboard
 
 if TYPE_CHECKING:
     from servetune.serving.interceptor import Interceptor
 
 
+class _Proved(NamedTuple):
+    """A way of calling the model for which the step gives the same."""
+
+    fit: Fit
+    result: type
+    keys: tuple[str, ...]
+
+
 class Stepper:
     def __init__(self, step: DecodingStep, interceptor: Interceptor, board: Switchboard) -> None:
         self._step, self._interceptor, self._board = step, interceptor, board
-        self._results: dict[frozenset[str], tuple[type, tuple[str, ...]] | None] = {}
-        """By the keywords of a call: the class and keys of its result, if the step gives that."""
+        self._ways: dict[frozenset[str], _Proved | None] = {}
+        """By the keywords of a call, and the parts that it has."""
         self._steps = self._others = 0
 
     @property
@@ -36,17 +44,21 @@ class Stepper:
         if found is None:
             self._others += kwargs.get(self._step.cache_name) is not None
             return None
-        (arguments, cache), way = found, frozenset(kwargs)
+        arguments, cache = found
+        way = frozenset((*kwargs, *arguments))
         self._steps += 1
-        if way not in self._results:
+        if way not in self._ways:
             unchanged = self._interceptor.watch.check() is None
             return self._prove(way, forward, kwargs, arguments, cache) if unchanged else None
-        if (result := self._results[way]) is None:
+        if (proved := self._ways[way]) is None:
             return None
-        answer = self._interceptor(**arguments)
-        extend(cache, answer["cache"])
+        try:
+            answer = self._interceptor(**(call := proved.fit(arguments)))
+        except Exception:  # noqa: BLE001 - the call itself shows whether that is its own fault
+            return None
+        self._step.extend(cache, call, answer["cache"])
         fields = self._fields(answer["logits"], kwargs, arguments)
-        return result[0](**{key: fields[key] for key in result[1]})
+        return proved.result(**{key: fields[key] for key in proved.keys})
 
     def _fields(
         self, logits: object, kwargs: Mapping[str, Any], arguments: Mapping[str, Any]
@@ -66,13 +78,17 @@ class Stepper:
         """Make the call itself, and see whether the step would have done just the same."""
         ours = None
         with contextlib.suppress(Exception):  # the call itself shows whether that is its own fault
-            ours = self._step(**arguments)
+            fit = self._step.fit_for(arguments)
+            ours = self._step(**fit(arguments))
         result = forward(**kwargs)
-        self._results[way] = None
+        self._ways[way] = None
         with self._board.faults.border("proving a decoding step"):
             fields = self._fields(result.logits, kwargs, arguments)
-            if ours and all(fields.get(key) is value for key, value in result.items()):
-                pairs = (ours["logits"], result.logits), (ours["cache"], newest_of(cache))
-                if all(a.shape == b.shape and a.allclose(b, 1e-4, 1e-4) for a, b in pairs):
-                    self._results[way] = type(result), tuple(result)
+            known = ours and all(fields.get(key) is value for key, value in result.items())
+            if (
+                ours
+                and known
+                and agrees(ours, {"logits": result.logits, "cache": newest_of(cache)})
+            ):
+                self._ways[way] = _Proved(fit, type(result), tuple(result))
         return result

@@ -109,7 +109,7 @@ def run_tasks(
     modules: dict[str, nn.Module], model: ModelStore, journal: Journal, work: Path
 ) -> None:
     """Carry out the order on modules that are loaded. A task's failure does not end the rest."""
-    from servetune.model.decoding import decoding_steps
+    from servetune.model.generators import decoding_steps
 
     modules = {**modules, **decoding_steps(modules)}
     for task in journal.job.order.tasks:

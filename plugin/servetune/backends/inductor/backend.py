@@ -10,7 +10,7 @@ import torch
 
 from servetune import versions
 from servetune.backends.inductor.doctor import missing_tool
-from servetune.backends.inductor.engine import Description, Package
+from servetune.backends.inductor.engine import PACKAGE, Description, Package
 from servetune.backends.interface import Backend, Order, Recipe, Source
 from servetune.errors import Untunable
 
@@ -18,7 +18,7 @@ _FP16, _FP8 = Recipe("inductor-fp16", "fp16", 8), Recipe("inductor-fp8", "fp8", 
 
 
 class Inductor(Backend):
-    name, engine_file, endings, needs = "inductor", "model.pt2", (), "program"
+    name, engine_file, endings, needs = "inductor", PACKAGE, (), "program"
     replays = True
     recipes = _FP16, _FP8
 

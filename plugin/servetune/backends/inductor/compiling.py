@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from servetune.backends.inductor.engine import DESCRIPTION, WEIGHTS, Description
+from servetune.backends.inductor.engine import DESCRIPTION, WEIGHTS, Description, beside
 from servetune.backends.inductor.lowering import Lowered
 from servetune.backends.inductor.packing_proof import find_packing
 from servetune.backends.inductor.study import Study
@@ -38,7 +38,7 @@ def compile_package(order: Order) -> None:
         varying.append([0])
     _compile(lowered, example, varying, order)
     weights = {name: weight.to("cpu", copy=True) for name, weight in lowered.weights.items()}
-    safetensors.torch.save_file(weights, order.engine.with_name(WEIGHTS))
+    safetensors.torch.save_file(weights, beside(order.engine, WEIGHTS))
     tensors = (program.seen[node] for node in (*program.inputs, *program.outputs))
     description = Description(
         inputs=order.inputs,
@@ -47,7 +47,7 @@ def compile_package(order: Order) -> None:
         weights=tuple(weights),
         packing=packing,
     )
-    order.engine.with_name(DESCRIPTION).write_text(description.model_dump_json())
+    beside(order.engine, DESCRIPTION).write_text(description.model_dump_json())
 
 
 def _compile(

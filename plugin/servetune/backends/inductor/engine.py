@@ -14,7 +14,12 @@ from servetune.backends.cuda.function import FunctionEngine
 from servetune.backends.inductor.packing import Packing, rooms
 from servetune.data import Data
 
-WEIGHTS, DESCRIPTION = "weights.safetensors", "package.json"
+PACKAGE, WEIGHTS, DESCRIPTION = "model.pt2", "weights.safetensors", "package.json"
+
+
+def beside(engine: Path, name: str) -> Path:
+    """The files of a part's engine have a prefix."""
+    return engine.with_name(engine.name.removesuffix(PACKAGE) + name)
 
 
 class Description(Data):
@@ -28,7 +33,7 @@ class Description(Data):
 
     @classmethod
     def beside(cls, engine: Path) -> Description:
-        return cls.model_validate_json(engine.with_name(DESCRIPTION).read_bytes())
+        return cls.model_validate_json(beside(engine, DESCRIPTION).read_bytes())
 
 
 class Package(FunctionEngine):
@@ -39,7 +44,7 @@ class Package(FunctionEngine):
         self.input_names, self.output_names = description.inputs, description.outputs
         self.dtypes = [getattr(torch, name) for name in description.dtypes]
         file: Any
-        with safetensors.safe_open(engine.with_name(WEIGHTS), "pt") as file:
+        with safetensors.safe_open(beside(engine, WEIGHTS), "pt") as file:
             weights = map(file.get_tensor, description.weights)
             self._weights = [weight.to(device, copy=True) for weight in weights]
         # `aoti_load_package` would import the compiler, and run g++ to learn about the CPU.

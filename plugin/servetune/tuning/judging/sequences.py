@@ -76,7 +76,8 @@ def _continued(
     theirs = ours = structure.build(original.arguments, iter(start))[1]
     for number in range(_CONTINUATION):
         try:
-            expected, found = original(inputs := _tensors(theirs)), route(_tensors(ours))
+            expected = original(inputs := _tensors(theirs))
+            found = [tensor.cpu() for tensor in route(samples.on_device(_tensors(ours)))]
         except (Declined, IndexError, RuntimeError):  # as past the last position
             return
         if number:

@@ -62,11 +62,13 @@ def _descendants(module: nn.Module, path: str = "") -> Iterator[str]:
 def time_shares(samples: Recording) -> dict[str, float]:
     """For each descendant that is called, its share of the root's time."""
     paths, calls = list(_descendants(samples.original.module)), draw_calls(samples, _TIMED)
-    spent: Counter[str] = Counter()
+    spent, device = Counter[str](), samples.original.device
 
     def timed(path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         started = time.perf_counter_ns()
         result = forward(*args, **kwargs)
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
         laps[-1][path] += time.perf_counter_ns() - started
         return result
 

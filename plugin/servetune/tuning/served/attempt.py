@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from servetune import backends
@@ -11,6 +12,7 @@ from servetune.backends.interface import Backend
 from servetune.errors import Damaged, Untunable
 from servetune.model.memory import is_out_of_memory, names_lack_of_memory
 from servetune.policy import MOST_FAILURES, NEW_RULES
+from servetune.settings import Settings
 from servetune.store.manifests import Route
 from servetune.store.records import Attempt
 from servetune.traffic.counts import class_shares
@@ -18,7 +20,7 @@ from servetune.traffic.drift import OUTSIDE_PROFILES, OUTSIDE_RANGE, Window
 from servetune.tuning.job.journal import Journal
 from servetune.tuning.judging.gate import Exam
 from servetune.tuning.original.recording import Recording
-from servetune.tuning.pipeline import Pipeline
+from servetune.tuning.pipeline import Maker, Pipeline
 from servetune.tuning.served.maker import ServedMaker
 from servetune.tuning.served.parts import PartsMaker, find_parts
 from servetune.tuning.served.publishing import Publishing
@@ -70,66 +72,70 @@ def _search(
     source: ModuleSource, samples: Recording, journal: Journal, selection: Publishing
 ) -> None:
     """Candidates for the whole root; and for its parts, if it has no export or a slower one."""
-    settings = journal.job.settings
-    divisible = source.device.type == "cpu" and not settings.modules
-    usable = journal.job.shared_backends()
+    settings, usable = journal.job.settings, journal.job.shared_backends()
     default = backends.get(backends.named(source.device.type, settings.backends)[0])
     if lack := default.unavailable():
         journal.store.note(f"This build goes without {default.name}. {lack.what} {lack.remedy}")
+    make = partial(ServedMaker, source=source, samples=samples, journal=journal)
+    try:
+        _compete(usable, make, source, selection, settings)
+    except Untunable as error:
+        copies = any(backend.needs == "module" for backend in usable)
+        copied = copies and (selection.holder or selection.pending)
+        if error.refusal.kind != "export" or (settings.modules and not copied):
+            raise
+        selection.report("export" if copied else "whole", "", "skipped", str(error))
+        if not (_search_parts(source, samples, journal, selection) or copied):
+            raise
+        return
+    if 0 < max((r.speedup or 0 for r in selection.reports), default=0) < settings.min_speedup:
+        _search_parts(source, samples, journal, selection)
+
+
+def _search_parts(
+    source: ModuleSource, samples: Recording, journal: Journal, selection: Publishing
+) -> bool:
+    """False if there are none."""
+    job = journal.job
+    if job.settings.modules or not (parts := find_parts(source, samples, journal)):
+        return False
+    make = partial(PartsMaker, parts=parts, samples=samples, journal=journal, work=source.work)
+    slowest = next(iter(parts.values()))[0].source
+    # Layers are ranked by their harm to a graph's own outputs, and a part's are not the root's.
+    settings = job.settings.model_copy(update={"search_time": 0})
+    _compete(job.shared_backends(), make, slowest, selection, settings)
+    return True
+
+
+def _compete(
+    usable: Sequence[Backend],
+    make: Callable[[Backend], Maker],
+    source: ModuleSource,
+    selection: Publishing,
+    settings: Settings,
+) -> None:
+    """The backends that wait for no export go first. Raises Untunable if the last have none."""
+    ready = [backend for backend in usable if backend.needs == "module"]
     exporting = [b for form in ("program", "graph") for b in usable if b.needs == form]
-    if ready := [backend for backend in usable if backend.needs == "module"]:
+    if ready:
         try:
-            makers = _makers(ready, source, samples, journal, selection)  # these wait for no export
-            Pipeline(source, makers, selection, settings).run(exporting)
+            Pipeline(source, _makers(ready, make, selection), selection, settings).run(exporting)
         except Untunable as error:
             if not exporting:
                 raise
             selection.report(ready[0].name, "", "skipped", str(error))
-    if not exporting:
-        return
-    try:
-        makers = _makers(exporting, source, samples, journal, selection)
-        pipeline = Pipeline(source, makers, selection, settings)
-    except Untunable as error:
-        copied = ready and (selection.holder or selection.pending)
-        if error.refusal.kind != "export" or not (divisible or copied):
-            raise
-        selection.report("export" if copied else "whole", "", "skipped", str(error))
-        if not (copied or _search_parts(samples, journal, selection, source.work)):
-            raise
-        return
-    pipeline.run(ready)
-    best = max((report.speedup or 0.0 for report in selection.reports), default=0.0)
-    if divisible and 0 < best < settings.min_speedup:
-        _search_parts(samples, journal, selection, source.work)
-
-
-def _search_parts(samples: Recording, journal: Journal, selection: Publishing, work: Path) -> bool:
-    """False if there are none."""
-    if parts := find_parts(samples, journal, work):
-        usable = backends.usable(samples.original.device.type, journal.job.backends)
-        makers = [
-            PartsMaker(b, parts, samples, journal, work) for b in usable if b.needs == "graph"
-        ]
-        slowest = next(iter(parts.values()))[0].source
-        # Layers are ranked by their harm to a graph's own outputs, and a part's are not the root's.
-        settings = journal.job.settings.model_copy(update={"search_time": 0})
-        Pipeline(slowest, makers, selection, settings).run()
-    return bool(parts)
+    if exporting:
+        Pipeline(source, _makers(exporting, make, selection), selection, settings).run(ready)
 
 
 def _makers(
-    usable: Sequence[Backend],
-    source: ModuleSource,
-    samples: Recording,
-    journal: Journal,
-    selection: Publishing,
-) -> Iterator[ServedMaker]:
+    usable: Sequence[Backend], make: Callable[[Backend], Maker], selection: Publishing
+) -> Iterator[Maker]:
     """An export that fails rules out only the backends that need it."""
     refused = {}
     for backend in usable:
         try:
-            yield ServedMaker(backend, source, samples, journal)
+            yield make(backend)
         except Untunable as error:
             if error.refusal.kind != "export":
                 raise

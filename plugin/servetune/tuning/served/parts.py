@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import re
 import sys
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,7 +39,7 @@ from servetune.tuning.served.publishing import load
 from servetune.tuning.served.source import ModuleSource
 from servetune.tuning.shapes.exporters import best_graph
 from servetune.tuning.shapes.proved import ProvedShapes
-from servetune.versions import zip_equal
+from servetune.versions import traces, zip_equal
 
 _LEAST_SHARE = 0.03  # of the root's time, for one part together with its repeats
 _LEAST_OWN_SHARE = 0.005
@@ -53,7 +55,17 @@ class PartSource(ModuleSource):
 
     unpadding = None
 
+    def __init__(self, samples: Replayed, journal: Journal, root: ModuleSource) -> None:
+        super().__init__(samples, journal, Path(tempfile.mkdtemp(dir=root.work)))
+        self._root = root
+
+    @functools.cached_property
+    def trials(self) -> ThreadPoolExecutor | None:
+        return self._root.trials
+
     def _export(self, form: str) -> ProvedShapes:
+        if form != "graph":
+            return super()._export(form)
         self._journal.stage(f"exporting {self._samples.signature}")
         return best_graph(self._samples, self.work, self.threads)
 
@@ -71,11 +83,12 @@ class _Made(NamedTuple):
     saved_ms: float
 
 
-def find_parts(samples: Recording, journal: Journal, work: Path) -> dict[str, list[Way]]:
+def find_parts(root: ModuleSource, samples: Recording, journal: Journal) -> dict[str, list[Way]]:
     """The outermost descendants that can be exported and take time, the slowest first."""
     if "forward" in vars(samples.original.module):  # it may be bound to the module itself
         return {}
     journal.stage(f"finding the parts of {samples.signature}")
+    form = "graph" if root.device.type == "cpu" or traces() else "program"
     shares, refusals = time_shares(samples), Counter[Hashable]()
     kinds = {path: _kind(samples.original.module, path) for path in shares}
     waiting, parts = _worth_tuning(shares, kinds), dict[str, list[Way]]()
@@ -85,11 +98,10 @@ def find_parts(samples: Recording, journal: Journal, work: Path) -> dict[str, li
         for path, replayed in replay_parts(samples, outermost, journal.job).items():
             if refusals[kinds[path]] >= _MOST_REFUSALS:
                 continue
-            folders = (Path(tempfile.mkdtemp(dir=work)) for _ in replayed)
-            ways = [Way(one, PartSource(one, journal, next(folders))) for one in replayed]
+            ways = [Way(one, PartSource(one, journal, root)) for one in replayed]
             try:
                 for way in ways:
-                    way.source.proved("graph")
+                    way.source.proved(form)
                 parts[path] = ways
             except Untunable as error:
                 log.info("%s is no part: %s", path, error)
@@ -130,13 +142,32 @@ class PartsMaker(Maker):
         journal: Journal,
         work: Path,
     ) -> None:
-        self.backend, self._parts, self._work = backend, parts, work
-        self._samples, self._journal = samples, journal
-        self._makers = {
-            way: ServedMaker(backend, way.source, way.samples, journal)
-            for ways in parts.values()
-            for way in ways
-        }
+        self.backend, self._samples, self._journal, self._work = backend, samples, journal, work
+        self._parts: dict[str, list[Way]] = {}
+        self._makers: dict[Way, ServedMaker] = {}
+        obstacles = []
+        for path, ways in parts.items():
+            try:
+                makers = {w: ServedMaker(backend, w.source, w.samples, journal) for w in ways}
+                obstacle = next(filter(None, (maker.obstacle for maker in makers.values())), None)
+            except Untunable as error:
+                obstacle = str(error)
+            if obstacle:
+                log.info("%s is no part for %s: %s", path, backend.name, obstacle)
+                obstacles.append(f"in {path}, {obstacle}")
+            else:
+                self._parts[path] = ways
+                self._makers |= makers
+        self.obstacle = None if self._parts else obstacles[0]
+
+    def start(self, recipe: Recipe, among: int) -> None:
+        for way, maker in self._makers.items():
+            if suited := self._suited(way, recipe):
+                maker.start(suited, among * len(self._makers))
+
+    def finish(self) -> None:
+        for maker in self._makers.values():
+            maker.finish()
 
     def make(self, recipe: Recipe, label: str, padding: Padding | None) -> tuple[Route, Path]:
         """A part whose engine fails gets FP32. One that alone gains nothing gets no engine."""
@@ -165,17 +196,19 @@ class PartsMaker(Maker):
         parts = [one.part for one in chosen]
         return self._route(f"{label}+parts", recipe.precision, parts, folder), folder
 
-    def _make(self, path: str, way: Way, recipe: Recipe, scratch: Path) -> _Made:
+    def _suited(self, way: Way, recipe: Recipe) -> Recipe | None:
         wanted = self._journal.job.settings.precisions or ()
         own = [r for r in self.backend.candidates(way.source, wanted) if not r.impossible]
         own += [variant for r in own for variant in self.backend.variants(r, way.source)]
         alike = (r for r in own if r.precision == recipe.precision)
-        suited = min(alike, key=lambda r: r.label != recipe.label, default=None)
-        if suited is None:
+        return min(alike, key=lambda r: r.label != recipe.label, default=None)
+
+    def _make(self, path: str, way: Way, recipe: Recipe, scratch: Path) -> _Made:
+        if (suited := self._suited(way, recipe)) is None:
             raise ServeTuneError(f"no {recipe.precision} suits {way.samples.signature}")
         maker, result = self._makers[way], way.samples.original.result
         assert result is not None
-        route, folder = maker.make(suited, suited.label, None)
+        route, folder = maker.make(suited, suited.label, maker.padding)
         folder = folder.rename(scratch / folder.name)
         with contextlib.closing(load(route, folder, way.samples, self._journal)) as loaded:
             route = _guarded(loaded, way.samples, maker)
