@@ -170,12 +170,13 @@ def _pairs(cache: Any) -> Pairs:
 
 def _cache_of(pairs: Pairs) -> Any:
     """It shares their memory, which a cache never writes to."""
-    from transformers.cache_utils import DynamicCache
+    from transformers.cache_utils import DynamicCache, DynamicLayer
 
     cache: Any = DynamicCache()
-    for index, (keys, values) in enumerate(pairs):
-        cache.update(keys[:, :, :1], values[:, :, :1], index)
-        cache.layers[index].keys, cache.layers[index].values = keys, values
+    for keys, values in pairs:
+        cache.layers.append(layer := DynamicLayer())
+        vars(layer).update(keys=keys, values=values, dtype=keys.dtype, device=keys.device)
+        layer.is_initialized = True
     return cache
 
 
