@@ -68,6 +68,7 @@ def rig(tmp_path, monkeypatch):
     monkeypatch.setattr("servetune.tuning.served.maker.run_trial", quick_trial)
     # A step by hand does all that is due, however slow the machine is.
     monkeypatch.setattr("servetune.serving.probation._STEP_SECONDS", math.inf)
+    monkeypatch.setattr("servetune.tuning.judging.race._SECONDS", 0.5)
     made = []
 
     def make(model, **options):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import itertools
 import math
@@ -117,6 +118,21 @@ def mended_exporter() -> contextlib.AbstractContextManager[object]:
         return usual(graph, torch.tensor(value) if isinstance(value, float) else value)
 
     return patch.object(helpers, "_const_if_tensor", constant)
+
+
+def one_table_of_operators() -> contextlib.AbstractContextManager[object]:
+    """For each export, torch would spend over a second parsing onnxscript's source again."""
+    from unittest.mock import patch
+
+    try:
+        tables = importlib.import_module("torch.onnx._internal.exporter._registration")
+        registry = tables.ONNXRegistry
+        return patch.object(registry, "from_torchlib", staticmethod(_once(registry.from_torchlib)))
+    except (ImportError, AttributeError):
+        return contextlib.nullcontext()
+
+
+_once = functools.cache(functools.cache)
 
 
 def finds_external_weights() -> bool:

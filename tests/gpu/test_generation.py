@@ -40,3 +40,17 @@ def test_an_engine_answers_the_steps_with_the_originals_scores(rig, make, backen
             torch.testing.assert_close(found.logits, expected.logits, atol=0.1, rtol=0.02)
     assert same >= 7 and steps.engine_calls - before >= 35
     assert worker.answered_by == serving(worker, "fp16", backend=backend)
+
+
+def test_the_encoder_is_replayed_in_fp32_beside_the_steps(rig):
+    def holder():
+        return SimpleNamespace(model=t5().model.cuda())
+
+    worker = rig(holder, device="cuda", backends=["pytorch"], precisions=None, gate=LAX)
+    send(worker, 300)
+    routes = worker.build()["engine"]["routes"]
+    labels = {route["call"].partition("(")[0]: route["label"] for route in routes}
+    assert labels == {"model.generate": "pytorch-fp16", "model.generate.encoder": "pytorch-fp32"}
+    for _ in range(2):
+        send(worker, 4)
+    assert all(state.engine_calls for state in worker.tuner.states)

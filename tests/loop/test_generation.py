@@ -1,5 +1,7 @@
 """`generate`, whose decoding steps an engine answers."""
 
+import copy
+
 import pytest
 import torch
 import transformers as hf
@@ -97,6 +99,27 @@ def test_stacked_steps_are_gated_on_whole_outputs_and_served(rig, stacked, monke
     given, worker.answered_by = prompt(worker) | TOKENS, None
     assert worker.holder.model.generate(**given).equal(t5().model.generate(**given))
     assert worker.answered_by is not None
+
+
+def test_the_encoder_gets_an_exact_engine_that_answers_only_for_generate(rig, monkeypatch):
+    only(monkeypatch, "int8-dynamic", "fp32")
+    timed(monkeypatch, original=10, fp32=5, int8_dynamic=1, **{"fp32+fused": 9})
+    worker, plain = rig(t5, precisions=["int8", "fp32"], min_samples=100), t5().model
+    model = worker.holder.model
+    assert "forward" not in vars(model.encoder)
+    for tokens in (2, *[1] * 130):
+        model.generate(**prompt(worker), max_new_tokens=tokens, min_new_tokens=tokens)
+    (route,) = worker.build()["engine"]["routes"]
+    assert route["call"].startswith("model.generate.encoder") and route["label"] == "fp32"
+    send(worker, 4)
+    (state,) = (s for s in worker.tuner.states if s.signature.module == "model.generate.encoder")
+    given, before = prompt(worker, 2), state.engine_calls
+    assert model.generate(**given, **TOKENS).equal(plain.generate(**given, **TOKENS))
+    model(**given, decoder_input_ids=given["input_ids"])
+    assert state.engine_calls == before + 1
+    assert "forward" not in vars(copy.deepcopy(model).encoder)
+    worker.tuner.roots[0].remove()
+    assert "forward" not in vars(model.encoder)
 
 
 def test_a_changed_model_generates_for_itself(generating):

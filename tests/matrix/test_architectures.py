@@ -65,17 +65,18 @@ def test_it_is_tuned_and_answers_as_before(rig, tmp_path, name, device):
     assert worker.tuner.states[0].engine_calls >= 8
 
 
-def test_whispers_decoding_steps_are_tuned_with_no_settings(rig, tmp_path):
+def test_whispers_encoder_and_steps_are_tuned_with_no_settings(rig, tmp_path):
     kind = ARCHITECTURES["whisper"]
     folder = str(kind.save(tmp_path / "saved", small=True))
     worker = rig(lambda: Tasks().load(kind.task, folder, "cpu"), min_samples=40)
     bodies = kind.traffic(Material(small=True), 70)
     for body in bodies[10:]:
         worker.holder.answer(body)
-    (route,) = worker.build()["engine"]["routes"]
+    routes = worker.build()["engine"]["routes"]
     plain = worker.make_holder()
     assert all(worker.holder.answer(body) == plain.answer(body) for body in bodies[:10])
-    assert route["call"].startswith("model.generate") and worker.tuner.states[0].engine_calls >= 10
+    assert len(routes) == 2 and all(route["call"].startswith("model.generate") for route in routes)
+    assert worker.tuner.states[0].engine_calls >= 10
 
 
 @pytest.mark.gpu

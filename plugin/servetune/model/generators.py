@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
@@ -12,7 +13,8 @@ from servetune.model.decoding import DecodingStep
 from servetune.model.discovery import device_of
 from servetune.model.stacked_step import StackedStep
 
-SUFFIX = ".generate"
+SUFFIX, ENCODER = ".generate", ".generate.encoder"
+"""What the paths of a step and of an encoder add to their model's."""
 
 _MOST_WEIGHTS = 10**9
 _STEPS = {"cpu": DecodingStep, "cuda": StackedStep}
@@ -24,6 +26,16 @@ def decoding_steps(modules: Mapping[str, nn.Module]) -> dict[str, DecodingStep]:
         path + SUFFIX: _STEPS[device_of([module]).type](module)
         for path, module in modules.items()
         if _generates(module)
+    }
+
+
+def encoders(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """Likewise, what `generate` runs once before the steps."""
+    generating: dict[str, Any] = {path: one for path, one in modules.items() if _generates(one)}
+    return {
+        path + ENCODER: model.get_encoder()
+        for path, model in generating.items()
+        if model.config.is_encoder_decoder
     }
 
 

@@ -181,7 +181,7 @@ class Watch:
         before = owner.read(name)
         if same(before, value):
             return None
-        own = self._is_running()
+        own = self.is_running()
         steady = not (self._look[0] or self._contents.lapsed)
         if own and steady and name not in owner.state and not _is_like(before, value):
             owner.release(name)  # such as a cache; the builder refuses a module that keeps state
@@ -201,14 +201,14 @@ class Watch:
             return [[*fields[name].items()] for name in names if name in fields]
 
         before = members()
-        return lambda: None if same(members(), before) else self._told(owner, self._is_running())
+        return lambda: None if same(members(), before) else self._told(owner, self.is_running())
 
     def _told(self, owner: Attributes, own: bool = False) -> None:
         self._written.add(owner)
         self._writes += not own
         self._news += 1
 
-    def _is_running(self) -> bool:
+    def is_running(self) -> bool:
         """Whether this thread is inside the `forward` of one of the layers."""
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:

@@ -8,7 +8,7 @@ from servetune import backends
 from servetune.errors import Refusal, ServeTuneError, Untunable, one_line
 from servetune.hosting import Host
 from servetune.model.discovery import device_of, find_modules
-from servetune.model.generators import SUFFIX, decoding_steps
+from servetune.model.generators import ENCODER, SUFFIX, decoding_steps, encoders
 from servetune.model.watch import Watch
 from servetune.serving.faults import log
 from servetune.serving.interceptor import Interceptor
@@ -27,7 +27,7 @@ class Interception:
         self.threads = torch.get_num_threads()
         self.interceptors: list[Interceptor] = []
         self.roots: list[Interceptor] = []
-        """Those of the user's own modules. The others are of their decoding steps."""
+        """Those of the user's own modules. The others are of what their `generate` calls."""
         self.refusal: Refusal | None = None
         # Until the settings and SERVETUNE_HOME have been found valid.
         self.settings, self.model = Settings(), Store(home or usual_home()).model(host.name)
@@ -52,17 +52,24 @@ class Interception:
                 Interceptor(path, one, Watch(one, host.reads, host.modeless), device, self.board)
                 for path, one in modules.items()
             ]
-            self.roots, steps = list(self.interceptors), decoding_steps(modules)
+            self.roots = list(self.interceptors)
             for root in self.roots:
-                if step := steps.get(path := root.path + SUFFIX):
-                    self.interceptors.append(
-                        Interceptor(path, step, root.watch, device, self.board)
-                    )
-                    root.stepper = Stepper(step, self.interceptors[-1], self.board)
+                root.stepper = self._stepper(root)
             for root in self.roots:
                 root.install()
         except Exception as error:  # noqa: BLE001 - tuning never fails a request
             self.give_up(error)
+
+    def _stepper(self, root: Interceptor) -> Stepper | None:
+        own, beside = {root.path: root.module}, (root.watch, self.device, self.board)
+        if not (step := decoding_steps(own).get(root.path + SUFFIX)):
+            return None
+        self.interceptors.append(steps := Interceptor(root.path + SUFFIX, step, *beside))
+        encoder, path = None, root.path + ENCODER
+        if "fp32" in (self.settings.precisions or ["fp32"]) and (module := encoders(own).get(path)):
+            self.interceptors.append(encoder := Interceptor(path, module, *beside))
+            self.inner, encoder.is_child = (*self.inner, path), True
+        return Stepper(step, steps, encoder, self.board)
 
     def give_up(self, error: Exception) -> None:
         self.board.faults.counts["starting"] += 1

@@ -77,6 +77,8 @@ class Interceptor:
         """Calls that were given no signature, by reason."""
         self._remedies = dict(REMEDIES)
         self.stepper: Stepper | None = None
+        self.is_child = False
+        """Of a root. It then leaves alone the calls that the root's own `forward` makes."""
 
     def forked(self) -> None:
         """Start afresh in the child, but for how the module was at first."""
@@ -85,11 +87,14 @@ class Interceptor:
 
     def install(self) -> None:
         keep_out(Interceptor)
-        vars(self.module)["forward"] = self
-        self._compiled_call = vars(self.module).pop(COMPILED_CALL, None)
+        if vars(self.module).get("forward") is not self:
+            vars(self.module)["forward"] = self
+            self._compiled_call = vars(self.module).pop(COMPILED_CALL, None)
 
     def remove(self) -> None:
         """Whatever has been put around it since stays, and reaches the original through it."""
+        if self.stepper and self.stepper.encoder:
+            self.stepper.encoder.remove()
         if vars(self.module).get("forward") is self:
             vars(self.module)["forward"] = self._forward
             if self.patched is None:
@@ -107,7 +112,7 @@ class Interceptor:
         return getattr, (self.module, "forward")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() or (self.is_child and self.watch.is_running()):
             return self._forward(*args, **kwargs)
         board = self._board
         request = board.own.get(board.shared)

@@ -24,8 +24,16 @@ class _Proved(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, step: DecodingStep, interceptor: Interceptor, board: Switchboard) -> None:
+    def __init__(
+        self,
+        step: DecodingStep,
+        interceptor: Interceptor,
+        encoder: Interceptor | None,
+        board: Switchboard,
+    ) -> None:
+        """The `encoder` is installed only once the model is seen to generate."""
         self._step, self._interceptor, self._board = step, interceptor, board
+        self.encoder = encoder
         self._ways: dict[frozenset[str], _Proved | None] = {}
         """By the keywords of a call, and the parts that it has."""
         self._steps = self._others = 0
@@ -91,4 +99,6 @@ class Stepper:
                 and agrees(ours, {"logits": result.logits, "cache": newest_of(cache)})
             ):
                 self._ways[way] = _Proved(fit, type(result), tuple(result))
+                if self.encoder:
+                    self.encoder.install()
         return result

@@ -109,9 +109,9 @@ def run_tasks(
     modules: dict[str, nn.Module], model: ModelStore, journal: Journal, work: Path
 ) -> None:
     """Carry out the order on modules that are loaded. A task's failure does not end the rest."""
-    from servetune.model.generators import decoding_steps
+    from servetune.model.generators import decoding_steps, encoders
 
-    modules = {**modules, **decoding_steps(modules)}
+    modules = {**modules, **decoding_steps(modules), **encoders(modules)}
     for task in journal.job.order.tasks:
         folder = work / task.signature
         folder.mkdir(parents=True)

@@ -216,7 +216,7 @@ def _export_program(
     if path.suffix == ".pt2":
         torch.export.save(program, path)
         return exported
-    with _any_parity():
+    with _any_parity(), versions.one_table_of_operators():
         converted = torch.onnx.export(program, inputs, verbose=False, **options)
     assert converted is not None
     # Taking an operator apart can assume more: adaptive pooling freezes the size of its windows.
