@@ -15,7 +15,7 @@ from benchmarks import tables
 from benchmarks.workloads import TRAFFIC, add_arguments
 
 _CPU = [
-    ["modules", *(f"distilbert/{traffic}" for traffic in TRAFFIC)],
+    ["modules", *(f"distilbert/{traffic}" for traffic in TRAFFIC if traffic != "passages")],
     ["modules", "minilm/single", "bert/single", "resnet/single", "vit/single"],
     ["modules", "minilm/batches", "bert/passages"],
     ["requests", "distilbert/single", "--build-load"],

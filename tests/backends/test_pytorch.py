@@ -16,6 +16,7 @@ from servetune.traffic.signature import Signature
 from servetune.tuning.original.module import Original
 from servetune.tuning.original.tables import table_sizes
 from support import zoo
+from support.generators import t5
 
 CPU = torch.device("cpu")
 X = torch.randn(4, 16, generator=torch.Generator().manual_seed(0))
@@ -162,3 +163,32 @@ def test_only_an_input_that_indexes_a_table_as_a_whole_gets_its_limits():
     arguments = structure.describe(structure.flatten_call(inputs, {}, []))
     signature = Signature(module="", arguments=arguments, names=("columns", "ids"), autocast=None)
     assert table_sizes(Original(Tables(), signature, CPU), inputs) == {"ids": 50}
+
+
+@pytest.mark.parametrize("bound", [64504.0, torch.tensor(64504.0)])
+def test_an_overflow_that_the_module_clamps_away_still_shows(bound):
+    class Clamps(zoo.Classifier):
+        def forward(self, x):
+            large = 300 * (300 * self.body(x))
+            if large.dtype == torch.float16:  # as T5 and BART do
+                large = torch.clamp(large, min=-bound, max=bound)
+            return large / 1000
+
+    engine = copy_of(Clamps().eval())
+    assert not engine.run([100 * X])[0].isfinite().all()
+
+
+def test_layers_that_transformers_keeps_in_32_bits_stay_so():
+    class Translates(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.t5 = t5().model
+
+        def forward(self, x):
+            return self.t5.encoder(inputs_embeds=x.repeat(1, 2)[None]).last_hidden_state
+
+    module = Translates()
+    engine = copy_of(module)
+    torch.testing.assert_close(engine.run([X])[0], module(X), atol=0.02, rtol=0)
+    wide = {n.split(".")[-2] for n, w in engine._module.named_parameters() if w.itemsize == 4}
+    assert wide == {"wo"} and engine._autocast is None

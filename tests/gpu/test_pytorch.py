@@ -57,7 +57,9 @@ def test_answers_stay_right_while_another_thread_loads_and_captures(rig):
 
 
 def test_a_branch_on_values_is_found_in_the_builder_and_runs_with_no_graph(rig):
-    worker = rig("BranchesOnValues", modules="model", **COPY | {"backends": ["pytorch", "tensorrt"]})
+    worker = rig(
+        "BranchesOnValues", modules="model", **COPY | {"backends": ["pytorch", "tensorrt"]}
+    )
     assert "values" in candidates(worker.tune(1500))["export"]["reason"]
     assert "copy.json.nographs" in loaded(worker).route.artifact.files
     for value in (1.0, -1.0, 1.0):

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from servetune.backends.cuda.function import BoundFunction, FunctionEngine
 from servetune.backends.interface import Callee
+from servetune.backends.pytorch.operators import MendedOperators
 from servetune.data import Data
 from servetune.errors import ServeTuneError
 from servetune.traffic.layout import Shapes
@@ -41,7 +41,7 @@ class PrivateCopy(FunctionEngine):
         self._autocast = callee.autocast
         # Under any mode, torch's own attention would leave its usual path.
         own = any(isinstance(layer, nn.MultiheadAttention) for layer in self._module.modules())
-        self._attention: Any = contextlib.nullcontext if own else _WithoutEmptyMasks
+        self._mended: Any = contextlib.nullcontext if own else MendedOperators
         self._has_run = False
         self._fixed: Collection[Shapes] = ()
 
@@ -73,7 +73,7 @@ class PrivateCopy(FunctionEngine):
         on = self._autocast is not None
         autocast = torch.autocast(self.device.type, self._autocast, on, cache_enabled=False)
         # TorchScript would compile during a capture.
-        with autocast, torch.jit.optimized_execution(False), self._attention():
+        with autocast, torch.jit.optimized_execution(False), self._mended():
             return self._call(self._module, inputs)
 
     def _mend(self, inputs: Sequence[Tensor]) -> None:
@@ -97,27 +97,12 @@ class PrivateCopy(FunctionEngine):
         del self._module
 
 
-class _WithoutEmptyMasks(TorchFunctionMode):
-    """In a capture, transformers makes a mask that is the same for all keys where it has none.
-
-    No fused kernel takes that, and all that it can do is to blank a query's row.
-    """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        mask = (
-            kwargs.get("attn_mask") if func is nn.functional.scaled_dot_product_attention else None
-        )
-        if mask is None or mask.dtype != torch.bool or mask.stride(-1):
-            return func(*args, **kwargs)
-        return func(*args, **kwargs | {"attn_mask": None}).mul_(mask[..., :1])
-
-
 def _copy(module: nn.Module, dtype: torch.dtype) -> nn.Module:
     """A layer with no parameters keeps its buffers as they are: rotary angles need 32 bits."""
     memo: dict[int, Any] = {}
+    wide = set(map(id, _overflowing(module))) if dtype == torch.float16 else set()
     for tensor, is_weight in _tensors(module):
-        lowers = is_weight and tensor.dtype == torch.float32
+        lowers = is_weight and tensor.dtype == torch.float32 and id(tensor) not in wide
         own = tensor.detach().to(dtype if lowers else tensor.dtype, copy=True)
         memo[id(tensor)] = nn.Parameter(own, False) if isinstance(tensor, nn.Parameter) else own
     twin = copy.deepcopy(module, memo)
@@ -129,6 +114,14 @@ def _copy(module: nn.Module, dtype: torch.dtype) -> nn.Module:
         elif isinstance(layer, nn.RNNBase):
             layer.flatten_parameters()
     return twin
+
+
+def _overflowing(module: nn.Module) -> Iterator[Tensor]:
+    """The weights that transformers' classes ask to keep in 32 bits, as T5 does for `wo`."""
+    for layer in module.modules():
+        if names := set(getattr(layer, "_keep_in_fp32_modules", None) or ()):
+            named = layer.named_parameters()
+            yield from (weight for path, weight in named if names & set(path.split(".")))
 
 
 def _tensors(module: nn.Module) -> Iterator[tuple[Tensor, bool]]:
