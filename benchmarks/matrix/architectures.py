@@ -87,6 +87,8 @@ class Architecture:
         self.small().save_pretrained(folder)
         (folder / "vocab.txt").write_text("\n".join(_WORDS) + "\n")
         tokenizer = {"tokenizer_class": "BertTokenizer", "model_max_length": 64}
+        if self.task in ("generation", "translation"):
+            tokenizer["model_input_names"] = ["input_ids", "attention_mask"]
         (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
         if self.task == "transcription":
             hf.WhisperFeatureExtractor(chunk_length=1).save_pretrained(folder)
