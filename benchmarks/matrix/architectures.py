@@ -196,7 +196,14 @@ GPT2 = Architecture(
     "generation",
     "distilbert/distilgpt2",
     lambda: hf.GPT2LMHeadModel(
-        hf.GPT2Config(vocab_size=len(_WORDS), n_embd=32, n_layer=1, n_head=2, **_ENDS)
+        hf.GPT2Config(
+            vocab_size=len(_WORDS),
+            n_embd=32,
+            n_layer=1,
+            n_head=2,
+            tie_word_embeddings=False,  # or it repeats the prompt's last token, which ends a text
+            **_ENDS,
+        )
     ),
     _single,
     400,
