@@ -19,7 +19,8 @@ class Branching(nn.Module):
 
     def forward(self, x):
         hidden = self.first(x)
-        return {"values": self.second(hidden if x[0, 0] > 0 else -hidden)}
+        hidden = self.second(hidden if x[0, 0] > 0 else -hidden)
+        return {"values": hidden + 8 * (torch.arange(16, device=x.device) == 0)}  # one outcome
 
 
 @pytest.mark.parametrize(
@@ -40,6 +41,7 @@ def test_engines_answer_for_its_parts_from_graphs(rig, monkeypatch, backends, la
 
     times = {"pytorch_fp16": 8, "pytorch_fp16+parts": 2, "inductor_fp16+parts": 2, "fp16+parts": 4}
     timed(monkeypatch, original=10, **times)
+    monkeypatch.setattr("servetune.tuning.served.parts._saved_ms", lambda *_: 1.0)
     worker = rig(holder, device="cuda", backends=backends, precisions=["fp16"], min_speedup=1.1)
     worker.model, worker.plain = worker.holder.model, holder().model
     status = worker.tune(400, call)
