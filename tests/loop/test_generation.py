@@ -160,3 +160,13 @@ def test_large_steps_get_int8_in_pairs_which_keeps_their_outputs(rig, monkeypatc
     found = candidates(worker.build())["int8-paired"]
     assert found["verdict"] == "pass", found["reason"]
     assert found["figures"]["same_sequences"] >= 0.9 and found["figures"]["cache.error"] < 0.002
+
+
+def test_a_first_token_is_no_refusal_until_no_step_follows_it(rig):
+    worker, states = rig(gpt2), []
+    for _ in range(2):
+        worker.holder.model.generate(**prompt(worker), max_new_tokens=1)
+        worker.step()
+        states.append(worker.status()["state"])
+    assert states == ["recording", "untuned"]
+    assert "no decoding step" in worker.status()["why"]

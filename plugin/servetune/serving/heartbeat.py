@@ -75,6 +75,8 @@ def refused(
     """The heartbeat, with why no engine can answer most of its calls, however long one waits."""
     blocked: Counter[Refusal] = Counter()
     for interceptor in interceptors:
+        if interceptor.stepper and interceptor.stepper.is_at_first_output:
+            continue
         for why, calls in dict(interceptor.passed).items():
             blocked[interceptor.refusal(why)] += calls
     for recorder in recorders.all:

@@ -43,6 +43,11 @@ class Stepper:
         """Each has one call that is no step: its first."""
         return self._steps / max(1, self._others)
 
+    @property
+    def is_at_first_output(self) -> bool:
+        """Then steps may yet outnumber the call that was none."""
+        return self._others == 1
+
     def answer(self, forward: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
         """The model's result, or None if the call is no step."""
         found = None
