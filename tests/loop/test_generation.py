@@ -1,13 +1,16 @@
 """`generate`, whose decoding steps an engine answers."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers as hf
 
 from servetune.model import generators
+from servetune.model.decoding import DecodingStep
 from servetune.model.stacked_step import StackedStep
+from servetune.model.twins import Twin
 from support.generators import TOKENS, bart, gpt2, llama, prompt, send, t5
 from support.rig import Rig, candidates, only, timed
 
@@ -87,6 +90,59 @@ def test_a_stacked_cache_is_padded_only_where_that_changes_nothing(rig, stacked,
     caches = [names.index(name) for name in ("past", "cross") if name in names]
     lengths = [{shapes[index][2] for shapes in steps[0].counts} for index in caches]
     assert sum(seen <= {16, 32} for seen in lengths) == padded
+
+
+def test_with_no_engine_the_models_own_call_answers_each_step(rig, stacked):
+    """A padded cache rounds otherwise."""
+
+    def holder():
+        return SimpleNamespace(model=gpt2().model.bfloat16())
+
+    worker, plain = rig(holder), holder().model
+    for rows in (1, 2) * 3:
+        given = prompt(worker, rows) | TOKENS | {"output_logits": True}
+        found, expected = (
+            model.generate(**given, return_dict_in_generate=True)
+            for model in (worker.holder.model, plain)
+        )
+        torch.testing.assert_close(found.logits, expected.logits, atol=0, rtol=0)
+    assert sum(state.calls for state in worker.tuner.states) >= 30
+
+
+def test_a_cache_that_cannot_grow_leaves_the_step_to_the_model(generating, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    (worker, plain), given = generating, prompt(generating[0]) | TOKENS
+    monkeypatch.setattr(DecodingStep, "_extended", fail)
+    assert worker.holder.model.generate(**given).equal(plain.generate(**given))
+
+
+def test_closing_during_the_first_step_leaves_nothing_on_the_encoder(rig, monkeypatch):
+    worker = rig(t5)
+    monkeypatch.setattr(DecodingStep, "fit_for", lambda *_: worker.tuner.roots[0].remove() or dict)
+    send(worker, 1)
+    assert "forward" not in vars(worker.holder.model.encoder)
+
+
+def test_the_encoder_is_not_recorded_where_no_backend_has_fp32(rig):
+    worker = rig(t5, backends=["openvino"], precisions=None)
+    send(worker, 3)
+    assert {state.signature.module for state in worker.tuner.states} == {"model.generate"}
+
+
+def test_a_part_inside_an_intercepted_encoder_is_reached(rig):
+    worker, called = rig(t5), []
+    send(worker, 1)
+
+    def around(path, forward, *args, **kwargs):
+        called.append(path)
+        return forward(*args, **kwargs)
+
+    given = prompt(worker)
+    twin = Twin(worker.holder.model, ["encoder.block.0"], around)
+    twin.forward(**given, decoder_input_ids=given["input_ids"])
+    assert called == ["encoder.block.0"]
 
 
 def test_stacked_steps_are_gated_on_whole_outputs_and_served(rig, stacked, monkeypatch):
@@ -170,3 +226,12 @@ def test_a_first_token_is_no_refusal_until_no_step_follows_it(rig):
         states.append(worker.status()["state"])
     assert states == ["recording", "untuned"]
     assert "no decoding step" in worker.status()["why"]
+
+
+def test_one_output_hides_no_refusal_of_the_models_other_calls(rig):
+    worker = rig(gpt2)
+    send(worker, 1)
+    for _ in range(20):
+        worker.holder.model(inputs_embeds=torch.rand(1, 4, 32, requires_grad=True), use_cache=False)
+    worker.step()
+    assert "gradients" in worker.status()["why"]

@@ -114,10 +114,14 @@ class DecodingStep(nn.Module):
         return dict
 
     def extend(self, cache: Any, call: Mapping[str, Any], gained: Tensor) -> None:
-        """Add to the model's own cache what the fitted `call` gave."""
-        entries = gained.unsqueeze(3).unbind(1)
-        for index in range(len(entries) // 2):
-            cache.update(entries[2 * index], entries[2 * index + 1], index)
+        """Add to the model's own cache what the fitted `call` gave. An error leaves it as it is."""
+        length = cache.layers[0].keys.shape[2]
+        for layer, pair in zip(cache.layers, self._extended(call, gained, length)):
+            layer.keys, layer.values = pair
+
+    def _extended(self, call: Mapping[str, Any], gained: Tensor, length: int) -> Pairs:
+        entries = iter(gained.unsqueeze(3).unbind(1))
+        return [[torch.cat([old, next(entries)], 2) for old in pair] for pair in call["past"]]
 
     def following(self, call: Mapping[str, Any], gained: Tensor, tokens: Tensor) -> dict[str, Any]:
         """The arguments of the step after `call`, which gave the `gained` cache."""

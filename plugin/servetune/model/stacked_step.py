@@ -59,11 +59,8 @@ class StackedStep(DecodingStep):
         padded = [cache for cache in ("past", "cross") if cache in call and is_harmless(cache)]
         return functools.partial(_stacked, padded=tuple(padded))
 
-    def extend(self, cache: Any, call: Mapping[str, Any], gained: Tensor) -> None:
-        length = cache.layers[0].keys.shape[2]
-        grown = _grown(call["past"][:, :, -length:], gained)
-        for layer, pair in zip(cache.layers, _unstacked(grown, call["layers"])):
-            layer.keys, layer.values = pair
+    def _extended(self, call: Mapping[str, Any], gained: Tensor, length: int) -> Pairs:
+        return _unstacked(_grown(call["past"][:, :, -length:], gained), call["layers"])
 
     def following(self, call: Mapping[str, Any], gained: Tensor, tokens: Tensor) -> dict[str, Any]:
         mask = call.get("past_mask")

@@ -32,6 +32,8 @@ class Twin:
         fields, inside = vars(copy), f"{path}." if path else ""
         fields.update(vars(layer))
         fields.pop("_compiled_call_impl", None)  # it would call the layer itself
+        if getattr(fields.get("forward"), "patched", ...) is None:  # so would an interceptor
+            del fields["forward"]
         self._fields.append(fields)
         if not isinstance(layer, torch.jit.ScriptModule):
             fields.update({name: fields[name].copy() for name in MEMBERS})

@@ -75,9 +75,10 @@ def refused(
     """The heartbeat, with why no engine can answer most of its calls, however long one waits."""
     blocked: Counter[Refusal] = Counter()
     for interceptor in interceptors:
-        if interceptor.stepper and interceptor.stepper.is_at_first_output:
-            continue
-        for why, calls in dict(interceptor.passed).items():
+        passed = dict(interceptor.passed)
+        if interceptor.stepper and sum(passed.values()) == 1:
+            continue  # it may be a first token, whose steps are yet to come
+        for why, calls in passed.items():
             blocked[interceptor.refusal(why)] += calls
     for recorder in recorders.all:
         if recorder.obstacle:

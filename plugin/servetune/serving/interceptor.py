@@ -7,6 +7,7 @@ import math
 import operator
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from random import Random
 from typing import Any, NamedTuple
@@ -93,8 +94,8 @@ class Interceptor:
 
     def remove(self) -> None:
         """Whatever has been put around it since stays, and reaches the original through it."""
-        if self.stepper and self.stepper.encoder:
-            self.stepper.encoder.remove()
+        if self.stepper:
+            self.stepper.close()
         if vars(self.module).get("forward") is self:
             vars(self.module)["forward"] = self._forward
             if self.patched is None:
@@ -115,17 +116,22 @@ class Interceptor:
         if torch.compiler.is_dynamo_compiling() or (self.is_child and self.watch.is_running()):
             return self._forward(*args, **kwargs)
         board = self._board
-        request = board.own.get(board.shared)
-        stepper = None if args or request.bypass or board.off else self.stepper
+        stepper = None if args or board.off or board.own.get(board.shared).bypass else self.stepper
         if stepper and (result := stepper.answer(self._forward, kwargs)) is not None:
             return result
+        return self.answer(self._forward, args, kwargs)
+
+    def answer(self, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """An engine's result, or else that of `original`."""
+        board = self._board
+        request = board.own.get(board.shared)
         if board.take_turns:
             with IN_REQUEST:
-                return self._answer(request, args, kwargs)
+                return self._answer(request, original, args, kwargs)
         if request.laps is None:
-            return self._answer(request, args, kwargs)
+            return self._answer(request, original, args, kwargs)
         call, started = replace(request), time.perf_counter()
-        result = self._answer(call, args, kwargs)
+        result = self._answer(call, original, args, kwargs)
         with board.faults.border("timing"):
             if self._may_read():
                 self._synchronize()
@@ -140,7 +146,9 @@ class Interceptor:
         if self._checks_late:
             torch.cuda.current_stream(self._device).synchronize()
 
-    def _answer(self, request: Request, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _answer(
+        self, request: Request, original: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         miss = None
         try:
             tensors: list[Tensor] = []
@@ -155,7 +163,7 @@ class Interceptor:
         except Exception as error:  # noqa: BLE001 - tuning never fails a request
             self._board.faults.note("routing", error)
 
-        result = self._forward(*args, **kwargs)
+        result = original(*args, **kwargs)
 
         if miss is not None:
             miss.state.engine_errors += miss.reason is ENGINE_ERROR

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from servetune.model.decoding import DecodingStep, Fit, agrees, newest_of
 from servetune.serving.switchboard import Switchboard
@@ -33,7 +34,7 @@ class Stepper:
     ) -> None:
         """The `encoder` is installed only once the model is seen to generate."""
         self._step, self._interceptor, self._board = step, interceptor, board
-        self.encoder = encoder
+        self._encoder, self._closed = encoder, False
         self._ways: dict[frozenset[str], _Proved | None] = {}
         """By the keywords of a call, and the parts that it has."""
         self._steps = self._others = 0
@@ -43,10 +44,10 @@ class Stepper:
         """Each has one call that is no step: its first."""
         return self._steps / max(1, self._others)
 
-    @property
-    def is_at_first_output(self) -> bool:
-        """Then steps may yet outnumber the call that was none."""
-        return self._others == 1
+    def close(self) -> None:
+        self._closed = True
+        if self._encoder:
+            self._encoder.remove()
 
     def answer(self, forward: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
         """The model's result, or None if the call is no step."""
@@ -66,12 +67,30 @@ class Stepper:
         if (proved := self._ways[way]) is None:
             return None
         try:
-            answer = self._interceptor(**(call := proved.fit(arguments)))
+            call = proved.fit(arguments)
         except Exception:  # noqa: BLE001 - the call itself shows whether that is its own fault
             return None
-        self._step.extend(cache, call, answer["cache"])
-        fields = self._fields(answer["logits"], kwargs, arguments)
-        return proved.result(**{key: fields[key] for key in proved.keys})
+        own: list[Any] = []
+
+        def original(**_: object) -> dict[str, Tensor]:
+            """The call as it came: with a padded cache, the model would round otherwise."""
+            own.append(forward(**kwargs))
+            return {"logits": own[0].logits, "cache": newest_of(cache)}
+
+        try:
+            answer = self._interceptor.answer(original, (), call)
+        except Exception as error:
+            if not own:
+                raise
+            self._board.faults.note("reading a decoding step", error)
+        if own:
+            return own[0]
+        with self._board.faults.border("extending a cache"):
+            fields = self._fields(answer["logits"], kwargs, arguments)
+            result = proved.result(**{key: fields[key] for key in proved.keys})
+            self._step.extend(cache, call, answer["cache"])
+            return result
+        return None
 
     def _fields(
         self, logits: object, kwargs: Mapping[str, Any], arguments: Mapping[str, Any]
@@ -104,6 +123,8 @@ class Stepper:
                 and agrees(ours, {"logits": result.logits, "cache": newest_of(cache)})
             ):
                 self._ways[way] = _Proved(fit, type(result), tuple(result))
-                if self.encoder:
-                    self.encoder.install()
+                if self._encoder:
+                    self._encoder.install()
+                if self._closed:  # by another thread, meanwhile
+                    self.close()
         return result
