@@ -8,6 +8,8 @@ from network import Network
 from torch.nn.utils import rnn
 from ts.handler_utils.utils import send_intermediate_predict_response
 
+_AMONG_THE_COMPARED = 360  # of a row's 400 requests, the last 80 are
+
 
 class Plain:
     module = Network
@@ -90,14 +92,14 @@ class ChangesWeights(Plain):
     """The change comes once an engine serves."""
 
     def answer(self, x, context):
-        if self.calls == 420:
+        if self.calls == _AMONG_THE_COMPARED:
             self.model.classifier.weight.neg_()
         return self.model(x)
 
 
 class ReplacesModule(Plain):
     def answer(self, x, context):
-        if self.calls == 420:
+        if self.calls == _AMONG_THE_COMPARED:
             self.model = Network().eval()
         return self.model(x)
 
