@@ -8,7 +8,7 @@ from network import Network
 from torch.nn.utils import rnn
 from ts.handler_utils.utils import send_intermediate_predict_response
 
-_AMONG_THE_COMPARED = 360  # of a row's 400 requests, the last 80 are
+_AMONG_THE_COMPARED = 360  # a row compares the last 80 of its 400 requests
 
 
 class Plain:

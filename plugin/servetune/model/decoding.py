@@ -68,7 +68,7 @@ class DecodingStep(nn.Module):
             given["attention_mask"] = encoder_mask
         # Past whatever stands in for the instance's own `forward`.
         result = type(self.model).forward(self.model, **given, use_cache=True, return_dict=True)
-        return {"logits": result.logits, "cache": newest_of(own)}
+        return outputs_of(result, own)
 
     def arguments(self, kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Any] | None:
         """For a call of the model that is such a step: its parts, and the cache that is to grow."""
@@ -184,7 +184,8 @@ def _cache_of(pairs: Pairs) -> Any:
     return cache
 
 
-def newest_of(cache: Any) -> Tensor:
-    """By row, then each layer's key and value, then head and feature."""
+def outputs_of(result: Any, cache: Any) -> dict[str, Tensor]:
+    """A step's. The cache's gain is by row, each layer's key and value, head and feature."""
     tensors = (tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
-    return torch.stack([tensor[:, :, -1] for tensor in tensors], 1)
+    newest = torch.stack([tensor[:, :, -1] for tensor in tensors], 1)
+    return {"logits": result.logits, "cache": newest}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from servetune.model.decoding import DecodingStep, Fit, agrees, newest_of
+from servetune.model.decoding import DecodingStep, Fit, agrees, outputs_of
 from servetune.serving.switchboard import Switchboard
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Stepper:
             self._encoder.remove()
 
     def answer(self, forward: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
-        """The model's result, or None if the call is no step."""
+        """The model's result, or None if the call is no step or could not be made as one."""
         found = None
         if not torch.is_grad_enabled() and not torch._C._get_tracing_state():
             with self._board.faults.border("reading a decoding step"):
@@ -64,8 +64,18 @@ class Stepper:
         if way not in self._ways:
             unchanged = self._interceptor.watch.check() is None
             return self._prove(way, forward, kwargs, arguments, cache) if unchanged else None
-        if (proved := self._ways[way]) is None:
-            return None
+        proved = self._ways[way]
+        return proved and self._run(proved, forward, kwargs, arguments, cache)
+
+    def _run(
+        self,
+        proved: _Proved,
+        forward: Callable[..., Any],
+        kwargs: Mapping[str, Any],
+        arguments: Mapping[str, Any],
+        cache: Any,
+    ) -> Any:
+        """By an engine, or else by the model. None if the call is still to be made."""
         try:
             call = proved.fit(arguments)
         except Exception:  # noqa: BLE001 - the call itself shows whether that is its own fault
@@ -75,7 +85,7 @@ class Stepper:
         def original(**_: object) -> dict[str, Tensor]:
             """The call as it came: with a padded cache, the model would round otherwise."""
             own.append(forward(**kwargs))
-            return {"logits": own[0].logits, "cache": newest_of(cache)}
+            return outputs_of(own[0], cache)
 
         try:
             answer = self._interceptor.answer(original, (), call)
@@ -117,11 +127,7 @@ class Stepper:
         with self._board.faults.border("proving a decoding step"):
             fields = self._fields(result.logits, kwargs, arguments)
             known = ours and all(fields.get(key) is value for key, value in result.items())
-            if (
-                ours
-                and known
-                and agrees(ours, {"logits": result.logits, "cache": newest_of(cache)})
-            ):
+            if ours and known and agrees(ours, outputs_of(result, cache)):
                 self._ways[way] = _Proved(fit, type(result), tuple(result))
                 if self._encoder:
                     self._encoder.install()
