@@ -25,6 +25,23 @@ MAX_TEXTS = 256
 
 
 class TextEmbeddings:
+    class Pooled(torch.nn.Module):  # TorchServe allows one class at the top of a handler
+        """The encoder with its pooling, so that no padded position is among a module's outputs."""
+
+        def __init__(self, encoder: torch.nn.Module, mean: bool) -> None:
+            super().__init__()
+            self.encoder, self.mean, self.training = encoder, mean, False
+
+        def forward(
+            self, input_ids: torch.Tensor, attention_mask: torch.Tensor
+        ) -> dict[str, torch.Tensor]:
+            found = self.encoder(input_ids=input_ids, attention_mask=attention_mask)
+            states = found.last_hidden_state.float()
+            if not self.mean:
+                return {"last_hidden_state": states[:, 0]}
+            real = attention_mask[..., None].float()
+            return {"last_hidden_state": (states * real).sum(1) / real.sum(1).clamp(min=1)}
+
     def initialize(self, context: Any) -> None:
         options = (context.model_yaml_config or {}).get("handler") or {}
         folder = context.system_properties["model_dir"]
@@ -34,13 +51,14 @@ class TextEmbeddings:
         torch.manual_seed(0)  # Weights that the checkpoint lacks are then equal in every worker.
         self.model = AutoModel.from_pretrained(folder).to(self.device).eval()
         if "add_pooling_layer" in inspect.signature(type(self.model)).parameters:
-            self.model.pooler = None  # its output is not used, and the gate would judge it too
+            self.model.pooler = None  # its output is not used
         self.normalize = options.get("normalize", True)
         if self.normalize not in (True, False):
             raise ValueError(f"handler.normalize is {self.normalize!r}: write true or false.")
         self.pooling = options.get("pooling", "mean")
         if self.pooling not in ("mean", "cls"):
             raise ValueError(f"handler.pooling is {self.pooling!r}: write mean or cls.")
+        self.pooled = self.Pooled(self.model, self.pooling == "mean")
 
         # The Rust tokenizer is called directly: its Python wrapper costs more than it does.
         tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -98,15 +116,10 @@ class TextEmbeddings:
 
     def embed(self, texts: list[str]) -> list[list[float]]:
         with torch.inference_mode():
-            inputs = self.encode(texts)
-            states = self.model(**inputs).last_hidden_state.float()
-            mask = inputs["attention_mask"]
-            pooled = states if self.pooling == "cls" else mask[:, None].float() @ states
-            vectors = pooled[:, 0].cpu().numpy().astype(np.float64)
+            pooled = self.pooled(**self.encode(texts))["last_hidden_state"]
+            vectors = pooled.cpu().numpy().astype(np.float64)
         if self.normalize:
             vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
-        elif self.pooling == "mean":
-            vectors /= mask.sum(1, keepdim=True).clamp(min=1).cpu().numpy()
         return vectors.round(7).tolist()  # Further digits are noise, and double the time of JSON.
 
 

@@ -19,10 +19,10 @@ _BREADTH = 256
 
 def find_modules(roots: Iterable[object], wanted: Sequence[str] | None) -> dict[str, nn.Module]:
     """The outermost modules with weights, or the `wanted` ones, by their attribute paths."""
-    found = _outermost(dict(reachable(roots)))
+    held = dict(reachable(roots))
     if wanted:
-        return _outermost({path: _resolve(path, found) for path in wanted})
-    if not found:
+        return _outermost({path: _resolve(path, held) for path in wanted})
+    if not (found := _outermost(held)):
         raise Untunable(
             "The handler holds no torch.nn.Module with weights.",
             "Tuning starts once it keeps one in an attribute or a global.",
