@@ -12,10 +12,10 @@ import sys
 import torch
 
 from benchmarks import tables
-from benchmarks.workloads import TRAFFIC, add_arguments
+from benchmarks.workloads import add_arguments
 
 _CPU = [
-    ["modules", *(f"distilbert/{traffic}" for traffic in TRAFFIC if traffic != "passages")],
+    ["modules", *(f"distilbert/{kind}" for kind in ("single", "batches", "clusters", "padded"))],
     ["modules", "minilm/single", "bert/single", "resnet/single", "vit/single"],
     ["modules", "minilm/batches", "bert/passages"],
     ["requests", "distilbert/single", "--build-load"],
@@ -24,7 +24,7 @@ _CPU = [
 ]
 _GPU = [
     ["modules", "bert/single", "bert/batches", "bert/clusters", "resnet/batches"],
-    ["modules", "bert/passages", "vit/batches"],
+    ["modules", "bert/passages", "vit/batches", "distilbert/passages", "wav2vec2/lengths"],
     ["requests", "bert/single", "bert-classifier/single", "--requests", "600"],
     ["overhead", "bert/single"],
 ]

@@ -8,6 +8,7 @@ It runs on the GPU if there is one, and otherwise on one thread of the CPU.
 from __future__ import annotations
 
 import argparse
+import copy
 import math
 import multiprocessing
 import time
@@ -33,6 +34,8 @@ from servetune.model.answers import answer, rows_first
 from servetune.versions import zip_equal
 
 _EXACT_SHAPES = 5
+_CALIBRATION_ROWS = 128
+_LONG_CALL = 5.0  # seconds, of the original
 _BY_HAND = "hand-built TensorRT"
 
 
@@ -41,25 +44,36 @@ class Bench(Worker):
 
     def __init__(self, workload: Workload, folder: Path) -> None:
         super().__init__(workload, folder)
-        rows = sum(len(next(iter(call.values()))) for call in self.calls) / len(self.calls)
-        count = 16 if self.on_gpu else 8 if rows > 1 or not workload.is_text else 32
-        self.timed = self.calls[1 :: (len(self.calls) // count) | 1][:count]
+        self.rows = sum(len(next(iter(call.values()))) for call in self.calls) / len(self.calls)
         self.contenders: dict[str, Peer] = {}
         self.limits: list[tuple[Inputs, Callable[[], None]]] = []
 
     def prepare(self) -> None:
         self.record()
+        count = 16 if self.on_gpu else 8 if self.rows > 1 or not self.workload.is_text else 32
+        self.rounds = 15 if self.on_gpu else 5
+        if self.call_seconds > _LONG_CALL:
+            count, self.rounds = 2, 3
+        self.timed = self.calls[1 :: (len(self.calls) // count) | 1][:count]
         self.contenders[OURS] = self.tuned
-        plain = self.workload.load().to(self.device)
-        if self.workload.task == "text_embeddings":
-            plain.pooler = None  # as in the handler
-        found = self.contenders
+        plain = copy.deepcopy(self.tuner.interceptors[0].module)  # a copy is not tuned
+        found, graphs = self.contenders, self.on_gpu and self.workload.traffic != "lengths"
         found["eager"] = peers.eager(plain)
         for name, freezing in (("torch.compile", False), ("torch.compile, frozen", True)):
-            found[name] = peers.compiled(plain, self.on_gpu, freezing)
+            found[name] = peers.compiled(plain, self.on_gpu, freezing, graphs)
             with torch._inductor.config.patch(freezing=freezing):  # Dynamo reads it too
                 for call in self.timed * (3 if self.on_gpu else 1):
                     found[name](call)
+        if graphs or not self.on_gpu:  # TensorRT would need a graph for each length
+            self._add_exported_peers()
+        self.adopt()
+        for call in self.timed * (10 if graphs else 1):  # frequent shapes earn their graphs
+            found[OURS](call)
+        time.sleep(5 if self.on_gpu else 0)
+        self.status = model_status(NAME)
+
+    def _add_exported_peers(self) -> None:
+        found = self.contenders
 
         def export():
             return [
@@ -78,17 +92,13 @@ class Bench(Worker):
             self.limits = list(zip_equal(exact, replays))
         else:
             convolutional = self.workload.model == "resnet"
+            few = self.calls[: math.ceil(_CALIBRATION_ROWS / self.rows)]
             found["ONNX Runtime FP32"] = peers.onnx_runtime(graph)
             found["ONNX Runtime INT8"] = peers.hand_quantized(
-                graph, self.calls, convolutional, self.folder
+                graph, few, convolutional, self.folder
             )
             found["OpenVINO"] = peers.open_vino(graph)
-            found["OpenVINO INT8"] = peers.open_vino(graph, self.calls, convolutional)
-        self.adopt()
-        for call in self.timed * (10 if self.on_gpu else 1):  # frequent shapes earn their graphs
-            found[OURS](call)
-        time.sleep(5 if self.on_gpu else 0)
-        self.status = model_status(NAME)
+            found["OpenVINO INT8"] = peers.open_vino(graph, few, convolutional)
 
     def accuracy(self, name: str) -> dict[str, Any]:
         """The gate's verdict on the traffic; ServeTune's is the one on its held-out rows."""
@@ -111,25 +121,38 @@ class Bench(Worker):
     def interleave(self, runs: Sequence[Sequence[Callable[[], Any]]], rounds: int) -> np.ndarray:
         """Milliseconds by round, call and contender.
 
-        The contenders take turns, each with all the calls, after one that warms the caches.
+        The contenders take turns, each with all the calls. Unless those are long, one call warms
+        the caches before each turn, and one round before all.
         """
-        times = np.empty((rounds + 1, len(runs), len(runs[0])))
+        warms = int(self.call_seconds <= _LONG_CALL)
+        times = np.empty((rounds + warms, len(runs), len(runs[0])))
         finish = torch.cuda.current_stream().synchronize if self.on_gpu else lambda: None
-        for turn, place, index in np.ndindex(rounds + 1, len(runs[0]), len(runs)):
+        for turn, place, index in np.ndindex(len(times), len(runs[0]), len(runs)):
             which = (place + turn) % times.shape[2]
-            if index == 0:
+            if warms and index == 0:
                 runs[-1][which]()
                 finish()
             started = time.perf_counter()
             runs[index][which]()
             finish()
             times[turn, index, which] = 1e3 * (time.perf_counter() - started)
-        return times[1:]
+        return times[warms:]
+
+    def _with_new_lengths(self, names: Sequence[str]) -> list[list[Callable[[], Any]]]:
+        """Each run is a sample shorter than its last, so that no contender has met its length."""
+
+        def shrinking(peer: Peer, call: Inputs) -> Callable[[], Any]:
+            cut = iter([{k: v[:, :-n].clone() for k, v in call.items()} for n in range(1, 40)])
+            return lambda: peer(next(cut))
+
+        return [[shrinking(self.contenders[name], call) for name in names] for call in self.timed]
 
     def measure(self) -> dict[str, Any]:
         names = list(self.contenders)
         runs = [[partial(self.contenders[name], call) for name in names] for call in self.timed]
-        times = self.interleave(runs, 15 if self.on_gpu else 5)
+        if self.workload.traffic == "lengths":
+            runs = self._with_new_lengths(names)
+        times = self.interleave(runs, self.rounds)
         means, typical = times.mean(axis=1), np.median(times, axis=0).mean(axis=0)
         ratios = means / means[:, :1]
         result: dict[str, Any] = {"engine": self.status["engine"]["label"], "contenders": {}}
@@ -148,12 +171,17 @@ class Bench(Worker):
             result["limit"] = dict(zip_equal(shapes, zip_equal(ours.tolist(), limit.tolist())))
             result["over_limit"] = math.exp(np.log(ours / limit).mean())
             result["by_hand_over_limit"] = math.exp(np.log(by_hand / limit).mean())
+        (build, *_), engines = self.status["builds"], self.status["engines"]
+        first = min(engine["time"] for engine in engines)
+        result["first_engine_s"] = first - build["started"]
+        result["search_s"] = build["finished"] - build["started"]
         result["candidates"] = [c for build in self.status["builds"] for c in build["candidates"]]
         return result
 
 
 def show(name: str, result: dict[str, Any]) -> None:
-    print(f"\n{name}: {result['engine']}")
+    times = f"first engine {result['first_engine_s']:.0f} s, search {result['search_s']:.0f} s"
+    print(f"\n{name}: {result['engine']}; {times}")
     for c in result["candidates"]:
         print(f"  candidate {c['label']}: {c['verdict']}, {c['speedup']}x, {c['reason']}")
     for contender, found in result["contenders"].items():

@@ -25,19 +25,19 @@ Peer = Callable[[Inputs], Sequence[torch.Tensor]]
 
 
 def eager(module: torch.nn.Module) -> Peer:
-    return lambda inputs: module(**inputs).to_tuple()
+    return lambda inputs: list(module(**inputs).values())
 
 
-def compiled(module: torch.nn.Module, on_gpu: bool, freezing: bool = False) -> Peer:
+def compiled(module: torch.nn.Module, on_gpu: bool, freezing: bool, graphs: bool) -> Peer:
     """With `freezing`, the weights are constants of the compiled code."""
-    own, options = copy.deepcopy(module), {"freezing": freezing, "triton.cudagraphs": on_gpu}
+    own, options = copy.deepcopy(module), {"freezing": freezing, "triton.cudagraphs": graphs}
     if not on_gpu:
         return eager(torch.compile(own, options=options))
     half = torch.compile(own.half(), options=options)
 
     def run(inputs: Inputs) -> list[torch.Tensor]:
         cast = {k: v.half() if v.is_floating_point() else v for k, v in inputs.items()}
-        return [output.float() for output in half(**cast).to_tuple()]
+        return [output.float() for output in half(**cast).values()]
 
     return run
 
@@ -62,7 +62,7 @@ def hand_quantized(source: Path, calls: Sequence[Inputs], convolutional: bool, w
     options = {"per_channel": True, "weight_type": quantization.QuantType.QInt8}
     options["reduce_range"] = saturates()  # the guide's remedy on x86 without VNNI
     if convolutional:
-        reader = CalibrationSet.from_feeds(map(_feed, calls[:128]))
+        reader = CalibrationSet.from_feeds(map(_feed, calls))
         unsigned = quantization.QuantType.QUInt8
         quantization.quantize_static(private, target, reader, activation_type=unsigned, **options)
     else:
@@ -79,7 +79,7 @@ def open_vino(source: Path, calls: Sequence[Inputs] = (), convolutional: bool = 
         import nncf
 
         kind = None if convolutional else nncf.ModelType.TRANSFORMER
-        model = nncf.quantize(model, nncf.Dataset(calls[:128], _feed), model_type=kind)
+        model = nncf.quantize(model, nncf.Dataset(calls, _feed), model_type=kind)
     options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "PERFORMANCE_HINT": "LATENCY"}
     options["ENABLE_CPU_PINNING"] = False
     request = openvino.Core().compile_model(model, "CPU", options).create_infer_request()

@@ -35,13 +35,13 @@ def _peer(found: Result) -> str:
 
 
 def _modules(results: Sequence[Result]) -> None:
-    peers = [name for name in results[0]["contenders"] if name != OURS]
+    peers = [*dict.fromkeys(name for r in results for name in r["contenders"] if name != OURS)]
     titles = {"over_limit": "Ours over the limit", "by_hand_over_limit": "Hand-built over it"}
-    limits = {key: title for key, title in titles.items() if key in results[0]}
+    limits = {key: title for key, title in titles.items() if any(key in r for r in results)}
     rows = [
         [r["workload"], f"`{r['engine']}`", f"{r['contenders'][OURS]['ms']:.3g}"]
-        + [_peer(r["contenders"][name]) for name in peers]
-        + [f"{r[key]:.2f}" for key in limits]
+        + [_peer(r["contenders"][name]) if name in r["contenders"] else "" for name in peers]
+        + [f"{r[key]:.2f}" if key in r else "" for key in limits]
         for r in results
     ]
     _table(["Workload", "Engine", "ms", *peers, *limits.values()], rows)
@@ -88,7 +88,7 @@ def chart(results: Sequence[Result], path: Path) -> None:
             speed = found["eager"]["ms"] / found[name]["ms"]
             bar = axes.barh(place + shift, speed, 0.38, color=colour)
             axes.bar_label(bar, [f"{speed:.1f} {name}"], padding=3, fontsize=8)
-    names = [f"{r['workload']}, {'GPU' if 'limit' in r else 'CPU'}" for r in rows]
+    names = [f"{r['workload']}, {'GPU' if '(sm_' in r['hardware'] else 'CPU'}" for r in rows]
     axes.set_yticks(range(len(rows)), names, fontsize=9)
     axes.set_xlabel(
         "Module call, times as fast as eager PyTorch. Grey: the best peer that passes the gate",

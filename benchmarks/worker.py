@@ -35,6 +35,11 @@ def module_calls(workload: Workload, device: torch.device) -> list[Inputs]:
         padding = fixed if workload.traffic == "padded" else {"padding": "longest"}
         coded = (tokenizer(b, truncation=True, return_tensors="pt", **padding) for b in batches)
         return [{k: c[k].to(device) for k in ("attention_mask", "input_ids")} for c in coded]
+    if workload.task == "speech":
+        waves = (
+            torch.frombuffer(bytearray(body), dtype=torch.int16).float() for (body,) in batches
+        )
+        return [{"input_values": ((w - w.mean()) / w.std())[None].to(device)} for w in waves]
     usual = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     mean, deviation = map(torch.tensor, ((0.5,) * 3,) * 2 if workload.model == "vit" else usual)
 
@@ -56,7 +61,8 @@ class Worker:
         """Make one pass through the traffic, and only then let the builder start."""
         workload, folder = self.workload, self.folder
         os.environ["SERVETUNE_HOME"] = str(folder / "home")
-        make_archive(folder / "plain", "model", workload.handler, [workload.save(folder / "saved")])
+        saved = [workload.save(folder / "saved")]
+        make_archive(folder / "plain", "model", workload.handler, saved, workload.config())
         # It only observes while the peers are made: their captures would collide with its own.
         settings = {"min_samples": 4096, "mode": "observe"} | workload.settings
         wrap_archive(folder / "plain", folder / "tuned", settings)
@@ -64,11 +70,12 @@ class Worker:
         handler = TunedHandler(fresh_context(NAME, folder / "tuned", 0 if self.on_gpu else None, 1))
         self.tuner = handler.tuner
         self.tuned = peers.eager(self.tuner.interceptors[0].module)
-        self.references = []
+        self.references, started = [], time.monotonic()
         for call in self.calls:
             self.references.append([output.cpu() for output in self.tuned(call)])
             while any(state.room < 4 or state.room_bytes < 2**25 for state in self.tuner.states):
                 time.sleep(0.05)
+        self.call_seconds = (time.monotonic() - started) / len(self.calls)
         time.sleep(1)
         self.tuner.settings = self.tuner.settings.model_copy(update={"min_samples": 300})
 

@@ -19,6 +19,7 @@ import torch
 import transformers
 from PIL import Image, ImageOps
 
+from benchmarks.matrix.material import Material
 from benchmarks.scratch import scratch_folder
 from servetune.control.demo.texts import python_prose, read_texts
 from servetune.model.identity import hardware_of
@@ -34,12 +35,15 @@ MODELS = {
     "bert-classifier": ("google-bert/bert-base-uncased", "text_classification"),  # a seeded head
     "resnet": ("microsoft/resnet-50", "image_classification"),
     "vit": ("google/vit-base-patch16-224", "image_classification"),
+    "wav2vec2": ("facebook/wav2vec2-base-960h", "speech"),
 }
-TRAFFIC = ("single", "batches", "clusters", "padded", "passages")
+TRAFFIC = ("single", "batches", "clusters", "padded", "passages", "lengths")
 PADDED_LENGTH = 150
 _PASSAGES = 32  # a call
 _LONG_TEXT = 6  # sentences joined, in the second cluster
+_SOUNDS, _LONGEST_SOUND = 500, 5.0
 _CLASSES = {
+    "speech": transformers.AutoModelForCTC,
     "text_classification": transformers.AutoModelForSequenceClassification,
     "text_embeddings": transformers.AutoModel,
     "image_classification": transformers.AutoModelForImageClassification,
@@ -49,6 +53,7 @@ _CLASSES = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--texts", type=Path, help="sentences, one a line, or a table with labels")
     parser.add_argument("--images", type=Path, help="a folder of photographs")
+    parser.add_argument("--audio", type=Path, help="a folder of 16-bit WAV files; else tones")
     parser.add_argument(
         "--models", type=Path, help="saved models, by short name, instead of the hub"
     )
@@ -83,13 +88,19 @@ class Workload:
             self.source = str(self.options.models / self.model.partition("-")[0])
         self.handler = HANDLERS / f"{self.task}.py"
         self.is_text = self.task.startswith("text")
-        if not (self.is_text or self.options.images):
+        if (self.task == "speech") != (self.traffic == "lengths"):
+            raise SystemExit(f"{self.name}: only wav2vec2 has the traffic lengths, and no other.")
+        if self.task == "speech":
+            self.handler = Path(__file__).parent / "matrix/handlers/tasks.py"
+        elif not (self.is_text or self.options.images):
             raise SystemExit(f"{self.name} needs photographs. Give a folder with --images.")
         self.labels: list[str] | None = None
         pairs = (setting.partition("=") for setting in self.options.set)
         self.settings = {key: value for key, _, value in pairs}
 
     def config(self) -> dict[str, Any]:
+        if self.task == "speech":
+            return {"handler": {"task": self.task}}
         padded = {"max_length": PADDED_LENGTH, "padding": "max_length"}
         return {"handler": padded if self.traffic == "padded" else {}}
 
@@ -108,7 +119,9 @@ class Workload:
         return folder
 
     def requests(self) -> list[Any]:
-        """One pass of the traffic: for each call, a text or a JPEG, or a list of them."""
+        """One pass of the traffic: for each call, a text, a JPEG or a sound, or a list of them."""
+        if self.task == "speech":
+            return Material(audio=self.options.audio).sounds(_SOUNDS, _LONGEST_SOUND)
         items = self._texts() if self.is_text else self._photographs()
         if self.traffic == "passages":
             return [
