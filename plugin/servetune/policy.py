@@ -279,7 +279,8 @@ class Job(Data, extra="allow"):
 
     @property
     def build_threads(self) -> int:
-        return self.settings.build_threads or max(1, min(4, usable_cores() // 2))
+        most = 4 if self.device == "cpu" else 8  # beside a GPU, compilers are what takes the time
+        return self.settings.build_threads or max(1, min(most, usable_cores() // 2))
 
     def environment(self) -> dict[str, str]:
         """This process's, with the builder's threads and a way to this very package."""

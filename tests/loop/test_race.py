@@ -68,3 +68,17 @@ def test_calls_are_drawn_by_the_traffics_mix_and_not_by_the_samples(monkeypatch)
     samples = Track(monkeypatch, [4] * 50 + [400] * 50).samples
     monkeypatch.setattr(samples, "mix", lambda: {((1, 4),): 0.9, ((1, 400),): 0.1})
     assert Counter(call[0].numel() for call in race.draw_calls(samples, 20)) == {4: 18, 400: 2}
+
+
+@pytest.mark.parametrize(("ms", "is_short"), [(2, True), (1.2, False)])
+def test_a_race_ends_early_for_a_candidate_far_behind_what_serves(monkeypatch, ms, is_short):
+    track = Track(monkeypatch, [1] * 8)
+    running = race.Race(track.samples, [track.contender("new", ms), track.contender("held", 1)], 1)
+    assert running.results()[:, 0] == pytest.approx([4, ms, 1])
+    assert (len(track.runs) < 300) == is_short
+
+
+def test_a_model_that_takes_seconds_is_raced_on_a_few_calls(monkeypatch):
+    track = Track(monkeypatch, [5000] * 8)
+    running = race.Race(track.samples, [track.contender("engine", 1)], 1)
+    assert running.results()[:, 0] == pytest.approx([20_000, 5000]) and track.now < 200

@@ -207,6 +207,9 @@ def timed(monkeypatch, **milliseconds):
         def results(self):
             return np.array([[milliseconds[label]] * 2 for label in self.labels], float)
 
+        def division(self):
+            return None
+
     monkeypatch.setattr("servetune.tuning.judging.selection.Race", Rigged)
     return milliseconds
 

@@ -17,6 +17,7 @@ from servetune.backends.runner import Declined, Runner, Then
 from servetune.backends.wrapping import open_runner
 from servetune.errors import ServeTuneError
 from servetune.model import structure
+from servetune.model.by_size import BySize
 from servetune.model.callee import callee_of, output_names
 from servetune.model.cutter import Cutter
 from servetune.model.decisions import Decisions, to_host
@@ -67,9 +68,11 @@ class LoadedRoute:
             for number, part in enumerate(route.parts)
         ]
         self.runner: Runner
-        if self._parts and root is not None:
+        self.measures_saturation = False
+        if len(route.whole) > 1:
+            self.runner = BySize(*self._parts)
+        elif self._parts and root is not None:
             self.runner = PartsRunner(route, root, self._parts, device)
-            self.measures_saturation = False
         else:
             backend, callee = backends.get(route.backend), None
             if backend.needs == "module" and root is not None:

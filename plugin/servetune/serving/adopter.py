@@ -183,9 +183,8 @@ def load(route: Route, worker: Interception, target: Target, what: str) -> Loade
     """`what` names it in the error, if memory is short."""
     found = {i.path: (i.module, i.watch) for i in worker.interceptors}
     root, watch = found.get(route.signature.module, (None, None))
-    copied = (
-        weights(root) if root is not None and backends.get(route.backend).needs == "module" else []
-    )
+    copies = any(backends.get(each.backend).needs == "module" for each in route.whole)
+    copied = weights(root) if root is not None and copies else []
     require_memory(worker.device, 2 * route.artifact.size + sum(w.nbytes for w in copied), what)
     folder, memory = target.fetch(route.artifact), worker.settings.engine_memory
     return LoadedRoute(route, folder, worker.device, worker.threads, memory, root, watch=watch)

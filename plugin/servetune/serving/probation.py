@@ -93,11 +93,13 @@ class _Trial:
     ) -> None:
         assert target.stranger is not None
         self._state, self._settings, self._same_gate = state, worker.settings, target.stranger.gated
-        route = route.but(release=backends.get(route.backend).release())
-        if not Current().can_run(route, target.hardware):
-            raise ServeTuneError(f"servetune.backends leaves out {route.backend}")
-        if self._settings.precisions and route.precision not in self._settings.precisions:
-            raise ServeTuneError(f"servetune.precisions leaves out {route.precision}")
+        releases = [backends.get(each.backend).release() for each in route.whole]
+        for each, release in zip(route.whole, releases):
+            if not Current().can_run(each.but(release=release), target.hardware):
+                raise ServeTuneError(f"servetune.backends leaves out {each.backend}")
+            if self._settings.precisions and each.precision not in self._settings.precisions:
+                raise ServeTuneError(f"servetune.precisions leaves out {each.precision}")
+        route = route.but(release=", ".join(releases))
         if route.gated < RULES:
             raise ServeTuneError("it was gated under an earlier release's rules")
         self.loaded = load(route, worker, target, "the baked engine")

@@ -42,7 +42,10 @@ def find_stranger(
                 if not (routes := [r for r in routes if r.signature.id not in taken]):
                     return None
             lacking = (
-                r.release or current.release for r in routes if not current.can_run(r, hardware)
+                each.release or current.release
+                for route in routes
+                for each in route.whole
+                if not current.can_run(each, hardware)
             )
             differences = _differences(origin, here, sorted(set(lacking)), hardware)
             found.append(

@@ -58,6 +58,7 @@ class Part(Data):
     """One way of calling a descendant of the root, and the engine that answers it."""
 
     path: str
+    """Empty for each of two engines that answer the root's own calls, the small ones first."""
     route: Route
     """Its files are among the root's, each with the part's number and a dot before its name."""
     result: Any
@@ -71,7 +72,7 @@ class Route(Data):
     label: str
     backend: str
     release: str = ""
-    """The backend's. If it is empty, `Current.release` says."""
+    """The backend's, or each engine's with commas between. If empty, `Current.release` says."""
     precision: str
     artifact: Artifact
     envelope: Envelope
@@ -79,7 +80,7 @@ class Route(Data):
     cut: Cut | None = None
     padding: Padding | None = None
     parts: tuple[Part, ...] = ()
-    """If there are any, the root's own code runs, and engines answer for these."""
+    """Engines answer for these, and the root's own code for the rest."""
     fillers: tuple[float | None, ...] = ()
     """For each input, the value that it had wherever a cut was proved, if there was just one."""
     run_cost: int = 0
@@ -112,6 +113,11 @@ class Route(Data):
     @property
     def speedup(self) -> float:
         return self.original_ms / self.engine_ms if self.engine_ms else 0.0
+
+    @property
+    def whole(self) -> tuple[Route, ...]:
+        """The routes that answer whole calls: itself, or its two for small and for large ones."""
+        return tuple(part.route for part in self.parts if not part.path) or (self,)
 
     @property
     def id(self) -> str:
@@ -173,7 +179,8 @@ class Current(Data):
 
     def can_run(self, route: Route, hardware: str) -> bool:
         release = route.release or self.release
-        return not release or release in hardware.partition(" on ")[0].split(", ")
+        at_hand = hardware.partition(" on ")[0].split(", ")
+        return not release or all(each in at_hand for each in release.split(", "))
 
     def seen_by(self, hardware: str) -> Current:
         """With only the routes that such a worker takes. Never to be stored."""

@@ -181,8 +181,8 @@ def _engine(engine: Engine, current: Current) -> dict[str, Any]:
             "coverage": _narrowest(route).coverage,
             "outputs": {rule.name: rule.kind for rule in route.outputs.rules},
             "also_labels": [rule.name for rule in route.outputs.rules if rule.also_labels],
-            "parts": list(dict.fromkeys(part.route.signature.module for part in route.parts)),
-            "fixed_shapes": len(route.padding.buckets) if route.padding else 0,
+            "parts": list(dict.fromkeys(p.route.signature.module for p in route.parts if p.path)),
+            "fixed_shapes": sum(len(each.padding.buckets) for each in route.whole if each.padding),
             "profiles": [profile.to_dict() for profile in route.envelope.profiles],
         }
         for route in engine.routes

@@ -26,6 +26,7 @@ from servetune.tuning.source import ModelSource
 
 _PROMISING = 0.97  # of the best speed so far, to be worth building for fixed shapes
 _WITHIN_REACH = 0.5  # likewise, of another backend's
+_NEAR = 0.9  # of that, by the timings of its first shapes
 
 log = logging.getLogger("servetune")
 
@@ -53,8 +54,8 @@ class Maker(ABC):
         """It will be asked for no more."""
         return None
 
-    def better_shapes(self, route: Route, folder: Path) -> Padding | None:
-        """Fixed shapes at which the candidate would be faster."""
+    def better_shapes(self, route: Route, folder: Path, gain: float) -> Padding | None:
+        """Fixed shapes at which the candidate would be faster, and `gain` times at the least."""
         return None
 
 
@@ -163,8 +164,7 @@ class Pipeline:
         else:
             report, fast = selection.enter(route, folder, maker.proved, exam)
             if not at and report.speedup is not None and report.verdict != "refuse":
-                promising = self._is_promising(maker, report.speedup)
-                better = maker.better_shapes(route, folder) if promising else None
+                better = self._better_shapes(maker, route, folder, report.speedup)
             shutil.rmtree(folder)
         judged = exam.judged if report.verdict == "refuse" else spent
         # A fault at fixed shapes alone is none that sparing layers would mend.
@@ -175,12 +175,16 @@ class Pipeline:
             return tried._replace(judged=self._try(maker, recipe, spent, better).judged)
         return tried
 
-    def _is_promising(self, maker: Maker, speedup: float) -> bool:
-        """Against its own backend's first shapes, and against the best of any."""
+    def _better_shapes(
+        self, maker: Maker, route: Route, folder: Path, speedup: float
+    ) -> Padding | None:
+        """If it is about its backend's best, and they would bring it near the best of any."""
         plain = (t.report for t in self._of(maker) if t.is_plain and t.report.verdict != "refuse")
-        published = (report for report in self._selection.reports if report.published)
-        pairs = (_PROMISING, plain), (_WITHIN_REACH, published)
-        return all(speedup >= share * (r.speedup or 0) for share, rs in pairs for r in rs)
+        best = max((r.speedup or 0 for r in self._selection.reports if r.published), default=0)
+        needed = [_WITHIN_REACH * best, *(_PROMISING * (report.speedup or 0) for report in plain)]
+        if not speedup or speedup < max(needed):
+            return None
+        return maker.better_shapes(route, folder, _NEAR * best / speedup)
 
     def _missed(self) -> list[_Tried]:
         """The quantized candidates that were fast but wrong, the most promising first."""

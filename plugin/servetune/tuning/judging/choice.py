@@ -81,6 +81,10 @@ def objection(
 
 
 def _is_more_accurate(one: Entrant, other: Entrant) -> bool:
-    """What follows a `+` in a label changes only the speed."""
-    alike = one.label.partition("+")[0] == other.label.partition("+")[0]
+    alike = _recipes(one.label) == _recipes(other.label)
     return not alike and other.distance > max(_SAME_ACCURACY * one.distance, _ROUNDING)
+
+
+def _recipes(label: str) -> set[str]:
+    """A `|` joins two engines. What follows a `+` changes only the speed."""
+    return {each.partition("+")[0] for each in label.split("|")}

@@ -6,6 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,10 +21,15 @@ from servetune.tuning.original.samples import Samples
 Contender = Callable[[Sequence[Tensor]], object]
 
 _CALLS = 32
-_FEWEST_CALLS = 6
 _SECONDS = 4.0
 _ROUNDS = 5, 40
+_USUAL, _LEAST = (6, 5), (2, 3)  # the fewest calls and rounds; and those of a race that is long
+_LONG = 30.0  # seconds
+_FIRST_ROUNDS = 2
+_HOPELESS = 1.5  # times the holder's time, on every call
+_WORTH_TWO = 0.95  # of the time that the better engine takes alone
 _RESAMPLINGS = 200
+_QUICK = 0.2  # the quantile of a call's times that counts
 
 
 def draw_calls(samples: Samples, count: int) -> list[list[Tensor]]:
@@ -36,6 +42,41 @@ def draw_calls(samples: Samples, count: int) -> list[list[Tensor]]:
     reached = np.cumsum([shares.get(kind, 0.0) / sampled[kind] for kind in classes])
     picks = np.searchsorted(reached, (np.arange(count) + 0.5) / count * reached[-1])
     return [samples.on_device(calls[pick].inputs) for pick in picks]
+
+
+def size_of(inputs: Sequence[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in inputs)
+
+
+def plan(lap: float) -> tuple[int, int]:
+    """How many calls and rounds, if all contenders take `lap` seconds for one call.
+
+    The longer a call, the less of its time is noise.
+    """
+    if math.prod(_USUAL) * lap > _LONG:
+        return max(_LEAST[0], min(_USUAL[0], int(_LONG / (_LEAST[1] * lap)))), _LEAST[1]
+    calls = int(np.clip(_SECONDS / (_ROUNDS[0] * lap), _USUAL[0], _CALLS))
+    return calls, int(np.clip(_SECONDS / (calls * lap), *_ROUNDS))
+
+
+class Division(NamedTuple):
+    """Of the calls between two engines."""
+
+    small: int
+    """Which of the two takes the calls up to `size`."""
+    size: int
+
+
+def divide(sizes: Sequence[int], ms: np.ndarray) -> Division | None:
+    """From times by call and engine, in the order of size. None if one engine is enough."""
+    ways = [
+        (ms[:cut, small].sum() + ms[cut:, 1 - small].sum(), small, (below + above) // 2)
+        for cut, (below, above) in enumerate(zip(sizes, sizes[1:]), 1)
+        for small in (0, 1)
+        if below < above
+    ]
+    least, small, size = min(ways, default=(math.inf, 0, 0))
+    return Division(small, size) if least < _WORTH_TWO * ms.sum(axis=0).min() else None
 
 
 def stopwatch(run: Contender, inputs: Sequence[Tensor]) -> float:
@@ -51,6 +92,7 @@ def stopwatch(run: Contender, inputs: Sequence[Tensor]) -> float:
 class Race:
     """The original, and then each route with its fallbacks. Making one runs it.
 
+    A second route is the one that serves, and the race ends early if the first is far behind it.
     Only here does the builder use as many `threads` as the worker: fewer would favour engines.
     """
 
@@ -68,16 +110,22 @@ class Race:
         self._threads = threads
         self._rounds: list[np.ndarray] = []
         self._calls = draw_calls(samples, 1)
-        lap = min(self._round(turn).sum() for turn in range(2)) / 1e3
-        count = int(min(_CALLS, max(_FEWEST_CALLS, _SECONDS / (_ROUNDS[0] * lap))))
+        if (lap := self._round(0).sum() / 1e3) < _SECONDS:
+            lap = min(lap, self._round(1).sum() / 1e3)
+        count, self._length = plan(lap)
         self._calls = draw_calls(samples, count)
-        self._length = int(np.clip(_SECONDS / (count * lap), *_ROUNDS))
-        self.extend()
+        self._run(_FIRST_ROUNDS)
+        best = np.min(self._rounds, axis=0)
+        if len(routes) < 2 or (best[:, 1] < _HOPELESS * best[:, 2]).any():
+            self._run(self._length - _FIRST_ROUNDS)
 
     def extend(self) -> None:
         """Run as many rounds again."""
+        self._run(self._length)
+
+    def _run(self, rounds: int) -> None:
         done = len(self._rounds)
-        self._rounds += [self._round(turn) for turn in range(done, done + self._length)]
+        self._rounds += [self._round(turn) for turn in range(done, done + rounds)]
 
     def _round(self, turn: int) -> np.ndarray:
         contenders = self._contenders
@@ -96,6 +144,11 @@ class Race:
     def results(self) -> np.ndarray:
         return estimates(np.array(self._rounds))
 
+    def division(self) -> Division | None:
+        """Between its two routes, if each is clearly the faster for some sizes of call."""
+        ms = np.quantile(self._rounds, _QUICK, axis=0, method="lower")[:, 1:]
+        return divide([size_of(inputs) for inputs in self._calls], ms)
+
 
 def estimates(times: np.ndarray) -> np.ndarray:
     """From times by round, call and contender: for each contender, its mean time a call.
@@ -106,4 +159,4 @@ def estimates(times: np.ndarray) -> np.ndarray:
     rounds = len(times)
     drawn = np.random.default_rng(0).integers(rounds, size=(_RESAMPLINGS, rounds))
     picked = times[np.vstack([np.arange(rounds), drawn])]
-    return np.asarray(np.quantile(picked, 0.2, axis=1, method="lower").mean(axis=1).T)
+    return np.asarray(np.quantile(picked, _QUICK, axis=1, method="lower").mean(axis=1).T)

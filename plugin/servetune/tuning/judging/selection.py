@@ -56,6 +56,8 @@ class Selection(ABC):
         self.holder: LoadedRoute | None = None
         """The route to beat. Without one, it is the original."""
         self._same_build = False
+        self.partners: list[Route] = []
+        """Routes that passed, and were clearly the faster of a race for some sizes of call."""
 
     @abstractmethod
     def _load(self, route: Route, folder: Path) -> LoadedRoute: ...
@@ -71,6 +73,10 @@ class Selection(ABC):
         return True
 
     def _is_banned(self, route: Route) -> bool:
+        return False
+
+    def may_share(self, one: Route, other: Route) -> bool:
+        """Whether the two could serve together, each for some sizes of call."""
         return False
 
     def report(
@@ -125,7 +131,8 @@ class Selection(ABC):
         self.stage(f"racing {route.label}")
         self.samples.refresh()
         race = self._race(loaded, holder)
-        if holder and (report := self._outrun(race, route)):
+        shares = holder and self.may_share(route, holder.route) and race.division()
+        if holder and not shares and (report := self._outrun(race, route)):
             return report, False
 
         self.stage(f"gating {route.label}")
@@ -133,7 +140,7 @@ class Selection(ABC):
         verdict = self._gate.examine(loaded, exam, QUICK_ROWS)
         against = self._objection(race, self._gate.certified(route, exam, verdict))
         fast = against is None
-        if fast and verdict.outcome != "refuse":
+        if (fast or shares) and verdict.outcome != "refuse":
             verdict = self._gate.examine(loaded, exam)
         if proved and verdict.outcome != "refuse":
             fault = self._gate.check_corners(loaded, proved, exam)
@@ -144,6 +151,9 @@ class Selection(ABC):
         rivalry = _rivalry(race, holder)
         route = self._gate.certified(route, exam, verdict)
         route = route.but(original_ms=original_ms, engine_ms=engine_ms)
+        if holder and shares and verdict.outcome == "pass":
+            self._keep(route, folder)
+            self.partners += [holder.route, route]
         if verdict.outcome != "refuse" and not fast:
             reason += f"; {against}"
         elif verdict.outcome != "refuse":

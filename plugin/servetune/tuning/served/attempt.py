@@ -22,6 +22,7 @@ from servetune.tuning.job.journal import Journal
 from servetune.tuning.judging.gate import Exam
 from servetune.tuning.original.recording import Recording
 from servetune.tuning.pipeline import Maker, Pipeline
+from servetune.tuning.served.by_size import pair_up
 from servetune.tuning.served.maker import ServedMaker
 from servetune.tuning.served.parts import PartsMaker, find_parts
 from servetune.tuning.served.publishing import Publishing
@@ -46,6 +47,7 @@ def tune(samples: Recording, journal: Journal, work: Path) -> Attempt:
 
     source = ModuleSource(samples, journal, work)
     _search(source, samples, journal, selection)
+    pair_up(selection, journal, work)
     selection.dismiss_incumbent()
     outcome, reason = selection.result()
     lasting = outcome == "published" and job.order.trigger != "engine withdrawn"
@@ -53,7 +55,7 @@ def tune(samples: Recording, journal: Journal, work: Path) -> Attempt:
     passing = any(names_lack_of_memory(report.reason) for report in selection.reports)
     pending = selection.still_pending()
     # An undecided candidate counts like what serves now: it may do so with no other build.
-    routes = [each.route for each in (*pending, selection.holder) if each]
+    routes = [each.route.whole[-1] for each in (*pending, selection.holder) if each]
     selection.close()
     return Attempt(
         time=time.time(),

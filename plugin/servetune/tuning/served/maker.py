@@ -168,7 +168,7 @@ class ServedMaker(Maker):
             return cut.but(label=f"{route.label}+split", run_cost=cost)
         return cut.but(label=f"{route.label}+cut") if self._unpadding.whole else route
 
-    def better_shapes(self, route: Route, folder: Path) -> Padding | None:
+    def better_shapes(self, route: Route, folder: Path, gain: float) -> Padding | None:
         """By the time and the memory that the candidate takes."""
         if self._buckets is None or self.backend.replays:
             return None
@@ -179,7 +179,8 @@ class ServedMaker(Maker):
         self._journal.stage("choosing fixed shapes")
         try:
             with contextlib.closing(load(route, folder, self._samples, self._journal)) as loaded:
-                return self._buckets.by_cost(loaded, max(memory - shared, memory // 2), each)
+                room = max(memory - shared, memory // 2)
+                return self._buckets.by_cost(loaded, room, each, gain)
         except (Declined, RuntimeError, ServeTuneError):
             log.exception("No fixed shapes could be chosen.")
             return None

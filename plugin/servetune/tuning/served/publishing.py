@@ -69,6 +69,12 @@ class Publishing(Selection):
     def _is_banned(self, route: Route) -> bool:
         return self._journal.is_banned(route)
 
+    def may_share(self, one: Route, other: Route) -> bool:
+        """The pair is made at the end of a build, and both must be of it."""
+        plain = not (one.parts or other.parts or self._journal.judging)
+        fits = one.artifact.size + other.artifact.size <= self._settings.engine_memory
+        return plain and fits and self._same_build and one.id != other.id
+
     def _tell(self, report: CandidateReport) -> None:
         self._journal.report(report)
 

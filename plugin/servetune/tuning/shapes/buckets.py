@@ -99,8 +99,10 @@ class Buckets:
         """The share of the calls that as many shapes as may be built would hold."""
         return self._mean(self._with(self._covering(MOST_PLANS)), lambda _: 1, lambda _: 0)
 
-    def by_cost(self, loaded: LoadedRoute, memory: int, each: int) -> Padding | None:
-        """From timings of a first engine. None if no other shapes would save time.
+    def by_cost(
+        self, loaded: LoadedRoute, memory: int, each: int, gain: float = 1
+    ) -> Padding | None:
+        """From timings of a first engine. None unless others would be `gain` times as fast.
 
         They may take `memory` bytes, and each takes `each` besides its buffers.
         """
@@ -134,7 +136,8 @@ class Buckets:
         )
         found = self._with([*chosen, *spare])
         before = self._mean(first, padded, otherwise) if first else math.inf
-        saves = found.buckets and self._mean(found, padded, otherwise) < _WORTH_MORE * before
+        after = self._mean(found, padded, otherwise)
+        saves = found.buckets and after < _WORTH_MORE * before and gain * after < before
         return found if saves else None
 
     def _with(self, buckets: Iterable[Sizes]) -> Padding:
