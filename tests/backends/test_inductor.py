@@ -166,3 +166,27 @@ def test_writes_in_place_and_convolutions_keep_their_meaning(tmp_path):
     half = lowered(module, calls, tmp_path, "fp16", (0, 2, 3))
     pixels = torch.rand(3, 3, 9, 20)
     torch.testing.assert_close(half.answer([pixels]), module(pixels), atol=2e-3, rtol=0)
+
+
+class ReadsOne(nn.Module):
+    def __init__(self, index, also=lambda hidden: 0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second = nn.Linear(16, 16), nn.Linear(16, 16)
+        self.norm, self.index, self.also = nn.LayerNorm(16), index, also
+
+    def forward(self, x):
+        mixed = self.first(x).cumsum(1) * x[:, :1]
+        hidden = self.norm(mixed + self.second(mixed).relu())
+        return (hidden[:, self.index, :] + self.also(hidden),)
+
+
+@pytest.mark.parametrize(
+    ("module", "positions"),
+    [*((ReadsOne(index), 1) for index in (0, 1, -1, -2)), (ReadsOne(0, lambda h: h.mean(1)), 5)],
+)
+def test_only_the_position_that_is_read_gets_the_last_layers(tmp_path, module, positions):
+    program = Study(order_for(module, [(torch.rand(3, 5, 16),)], tmp_path)).program
+    assert [program.seen[product.input].shape[1] for product in program.products] == [5, positions]
+    x = torch.rand(2, 7, 16)
+    torch.testing.assert_close(Lowered(program, {}).answer([x]), module(x))

@@ -15,8 +15,9 @@ from torch import Tensor
 from servetune.data import Data
 
 _LEAST_ROOM = 256  # below so many positions, a GPU takes no less time
-_STEP = 0.84
-_MOST_ROOMS = 8
+_STEP = 0.92
+_MOST_ROOMS = 16
+_TILE = 128  # of a matrix product's lines
 _SHUT = -1e4  # in a mask that is added to the scores
 
 
@@ -30,14 +31,14 @@ class Packing(Data):
     def way(self, inputs: Sequence[Tensor]) -> int:
         """Which of its `rooms` a call needs. Counting waits for the GPU."""
         offered = rooms(inputs[self.mask].numel())
-        real = int(inputs[self.mask].count_nonzero()) if len(offered) > 1 else 0
+        real = int(inputs[self.mask].cpu().count_nonzero()) if len(offered) > 1 else 0
         return sum(room >= real for room in offered) - 1
 
 
 @functools.lru_cache(1024)
 def rooms(positions: int) -> tuple[int, ...]:
     """For all positions, and then for ever fewer. Each gets a CUDA graph."""
-    fewer = (-(-int(positions * _STEP**step) // 64) * 64 for step in range(1, _MOST_ROOMS))
+    fewer = (-(-int(positions * _STEP**step) // _TILE) * _TILE for step in range(1, _MOST_ROOMS))
     return positions, *dict.fromkeys(room for room in fewer if _LEAST_ROOM <= room < positions)
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.nn import functional
 
-from servetune.backends.inductor.program import Product, Program, arguments_of
+from servetune.backends.inductor.program import Product, Program, arguments_of, kind
 from servetune.versions import zip_equal
 
 HALF, EIGHT = torch.float16, torch.float8_e4m3fn
@@ -65,6 +65,20 @@ def linear(x: Tensor, name: str, choice: Choice, weights: Mapping[str, Tensor]) 
     steps = weights[f"{name}.input_step"], weights[f"{name}.step"]
     product = torch._scaled_mm(small, matrix.t(), *steps, bias, out_dtype=HALF, use_fast_accum=True)
     return product.reshape(*x.shape[:-1], len(matrix))
+
+
+def gelu_after(product: Product, choice: Choice) -> fx.Node | None:
+    """Its only reader, if that is a GELU which cuBLAS can compute with it."""
+    node, *others = product.nodes
+    plain = choice == Choice(HALF) and not others and arguments_of(node)["bias"]
+    return next(iter(node.users)) if plain and [*map(kind, node.users)] == ["gelu"] else None
+
+
+def linear_gelu(x: Tensor, name: str, weights: Mapping[str, Tensor]) -> Tensor:
+    """On a GPU that is GELU's form with tanh, which is within 0.0005 of the other."""
+    matrix, lines = weights[f"{name}.matrix"], x.to(HALF).reshape(-1, x.shape[-1])
+    found = torch._addmm_activation(weights[f"{name}.bias"], lines, matrix.t(), use_gelu=True)
+    return found.reshape(*x.shape[:-1], len(matrix))
 
 
 def unfolded(node: Any, program: Program) -> Any:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from servetune.backends.inductor.narrowing import narrow
+
 CONVOLUTIONS = {"conv1d", "conv2d", "conv3d", "convolution"}
 CONVOLUTIONS |= {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
 ATTENTION = "scaled_dot_product_attention"
@@ -79,7 +81,7 @@ class Program:
         self.example: tuple[Tensor, ...] = exported.example_inputs[0]
         # With nothing written in place, a value may be kept in any form.
         self.module: Any = exported.run_decompositions({}).module(check_guards=False)
-        graph = self.module.graph
+        narrow(graph := self.module.graph)
         self.inputs = [node for node in graph.nodes if node.op == "placeholder"]
         self.outputs: Sequence[fx.Node] = graph.output_node().args[0]
         self.varying = [

@@ -147,9 +147,13 @@ class Run:
         return _Packed(value) if packed else value
 
     def _layers(self, product: Product, choice: Choice) -> Any:
-        """Sets the values of all of them, and returns the first."""
+        """Sets the values of all of them, and returns the first: none, if it went into a GELU."""
         packed = self._by_position(product.input)
         x = self._packed(product.input) if packed else self._padded(product.input)
+        if gelu := products.gelu_after(product, choice):
+            found = products.linear_gelu(x, product.name, self._weights)
+            self._values[gelu] = _Packed(found) if packed else found
+            return None
         joined = products.linear(x, product.name, choice, self._weights)
         widths = [self._program.seen[node].shape[-1] for node in product.nodes]
         for node, part in zip_equal(product.nodes, joined.split(widths, -1)):
