@@ -16,6 +16,9 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.matrix.material import Material
 
+PICTURES = 1000 if torch.cuda.is_available() else 150
+"""For a detector. On the CPU it gets FP32, which a few rows prove."""
+
 _WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase]
 _WORDS += [f"##{letter}" for letter in string.ascii_lowercase]
 _ENCODER = {
@@ -82,7 +85,9 @@ class Architecture:
         if not small:
             files = ["*.json", "*.txt", "model.safetensors"]
             source = snapshot_download(self.pretrained, allow_patterns=files)
-            return Path(shutil.copytree(source, folder))
+            config = Path(shutil.copytree(source, folder), "config.json")
+            config.write_text(config.read_text().replace('"bfloat16"', '"float32"'))
+            return folder
         torch.manual_seed(0)
         self.small().save_pretrained(folder)
         (folder / "vocab.txt").write_text("\n".join(_WORDS) + "\n")
@@ -181,7 +186,7 @@ ARCHITECTURES = {
         _pictures,
         100,
     ),
-    "detr": Architecture("detection", "facebook/detr-resnet-50", _detr, _varied_pictures, 100),
+    "detr": Architecture("detection", "facebook/detr-resnet-50", _detr, _varied_pictures, PICTURES),
     "wav2vec2": Architecture("speech", "facebook/wav2vec2-base-960h", _wav2vec2, _sounds, 100),
     "whisper": Architecture(
         "transcription",
@@ -207,6 +212,11 @@ GPT2 = Architecture(
     ),
     _single,
     400,
+)
+LLAMA = replace(
+    GPT2,
+    pretrained="HuggingFaceTB/SmolLM2-135M-Instruct",
+    small=lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**_TEXT, **_ENDS)),
 )
 WHISPER = replace(ARCHITECTURES["whisper"], traffic=_sentences_spoken, requests=150, settings={})
 T5 = Architecture(

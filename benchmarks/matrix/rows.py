@@ -14,7 +14,15 @@ import torch
 from huggingface_hub import hf_hub_download
 
 from benchmarks.matrix import detectors, transports
-from benchmarks.matrix.architectures import ARCHITECTURES, GPT2, T5, WHISPER, Architecture
+from benchmarks.matrix.architectures import (
+    ARCHITECTURES,
+    GPT2,
+    LLAMA,
+    PICTURES,
+    T5,
+    WHISPER,
+    Architecture,
+)
 from benchmarks.matrix.handlers.network import Network
 from benchmarks.matrix.material import Material
 from benchmarks.matrix.row import Row
@@ -193,7 +201,7 @@ ROWS = [
         Row(
             name.replace("_", "-"),
             functools.partial(detectors.archive, name),
-            lambda material: material.pictures(150, 224),
+            lambda material: material.pictures(PICTURES, 224),
             ordered=False,
             lacks=_missing("torchvision", "captum"),
         )
@@ -232,6 +240,7 @@ ROWS = [
         "kserve-batching", "Plain", _BATCHING, transport=transports.kserve, properties=_ENVELOPE
     ),
     _model("generation", GPT2),
+    _model("llama", LLAMA),
     _model("translation", T5),
     _model("transcription", WHISPER),
     *(_style(name, style, tuned=0) for name, style in _UNHARMED.items()),
