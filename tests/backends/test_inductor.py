@@ -177,7 +177,7 @@ class ReadsOne(nn.Module):
 
     def forward(self, x):
         mixed = self.first(x).cumsum(1) * x[:, :1]
-        hidden = self.norm(mixed + self.second(mixed).relu())
+        hidden = self.norm(mixed + self.second(mixed).relu()).float()
         return (hidden[:, self.index, :] + self.also(hidden),)
 
 

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servetune.control import operations
-from servetune.store.manifests import Current
+from servetune.store.manifests import Ban, Current
 from servetune.tuning.judging import race
+from servetune.tuning.served import attempt
 from support.rig import candidates, only
 
 BOTH = {"precisions": ["fp32", "int8"], "min_speedup": 1.1}
@@ -87,3 +88,16 @@ def test_two_engines_must_fit_the_memory_together(rig, monkeypatch, crossing):
     only(monkeypatch, "fp32", "int8-dynamic")
     _, status = tuned_on_both_sizes(rig, engine_memory=1024)
     assert "|" not in status["engine"]["label"]
+
+
+def test_an_engine_that_is_withdrawn_during_the_build_is_not_paired(rig, monkeypatch, crossing):
+    def withdrawing(selection, journal, work, usual=attempt.pair_up):
+        route, engine = selection.published, journal.store.current().published
+        faulty = {"artifacts": route.artifacts, "faulty": {route.signature.id: route.id}}
+        journal.store.ban(Ban(engine=engine, kind="withdrawn", reason="", time=0, **faulty))
+        usual(selection, journal, work)
+
+    only(monkeypatch, "fp32", "int8-dynamic")
+    monkeypatch.setattr(attempt, "pair_up", withdrawing)
+    _, status = tuned_on_both_sizes(rig)
+    assert "withdrawn" in candidates(status)[PAIR]["reason"] and status["engine"] is None

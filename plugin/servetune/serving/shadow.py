@@ -67,7 +67,7 @@ class Shadow:
                     reason=reason,
                     time=time.time(),
                     # Errors may pass, so the same engine gets another chance, after a pause.
-                    artifacts=() if erring else (route.artifact.id,),
+                    artifacts=() if erring else route.artifacts,
                     faulty={state.id: route.id},
                 )
         return None

@@ -120,6 +120,11 @@ class Route(Data):
         return tuple(part.route for part in self.parts if not part.path) or (self,)
 
     @property
+    def artifacts(self) -> tuple[str, ...]:
+        """The ids by which it is banned. A pair and its two engines stand or fall together."""
+        return tuple(dict.fromkeys(route.artifact.id for route in (self, *self.whole)))
+
+    @property
     def id(self) -> str:
         """The same for routes that give the same answers to the same calls."""
         parts = self.signature.id, self.artifact.id, self.envelope, self.cut, self.padding
@@ -284,7 +289,7 @@ class Current(Data):
     def _is_blamed(self, route: Route) -> bool:
         withdrawn = {a for ban in self.bans if ban.kind != "rollback" for a in ban.artifacts}
         faulty = {key for ban in self.bans for key in ban.faulty.values()}
-        return route.id in faulty or route.artifact.id in withdrawn
+        return route.id in faulty or not withdrawn.isdisjoint(route.artifacts)
 
     def _sound_before(self, engine_id: str) -> str | None:
         sound = (e for e in self._older(engine_id) if not any(map(self._is_blamed, e.routes)))

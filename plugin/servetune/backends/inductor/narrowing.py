@@ -14,6 +14,8 @@ _NORMS = {_ATEN.layer_norm.default, _ATEN.rms_norm.default}
 
 def narrow(graph: fx.Graph) -> None:
     """The values that the nodes' metadata hold keep their old shapes."""
+    for check in graph.find_nodes(op="call_function", target=_ATEN._assert_tensor_metadata.default):
+        graph.erase_node(check)  # of a dtype. It would count as a reader
     for reader in graph.find_nodes(op="call_function", target=_ATEN.select.int):
         source: Any
         source, dim, index = reader.args

@@ -138,8 +138,9 @@ class Journal:
 
     def is_banned(self, route: Route, current: Current | None = None) -> bool:
         return any(
-            route.artifact.id in ban.artifacts or (route.signature.id, route.label) in ban.recipes
+            each.artifact.id in ban.artifacts or (each.signature.id, each.label) in ban.recipes
             for ban in (current or self.store.current() or Current()).bans
+            for each in (route, *route.whole)
         )
 
     def publish(self, route: Route) -> bool:

@@ -129,7 +129,9 @@ class Gate:
         return route.but(
             gated=RULES,
             outputs=self.samples.outputs,
-            tolerance=exam.tolerance(),
+            tolerance=max(
+                [exam.tolerance(), *(p.route.tolerance for p in route.parts if not p.path)]
+            ),
             figures=verdict.figures,
             rows=exam.evidence.rows,
             saturation=tuple(exam.saturation),

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from servetune.model.route import LoadedRoute
 from servetune.store.manifests import Part, Route
 from servetune.store.target import describe_artifact
 from servetune.traffic.conditions import EXACT
@@ -33,8 +34,9 @@ def pair_up(selection: Publishing, journal: Journal, work: Path) -> None:
         try:
             loaded = load(partner, store.fetch(partner.artifact), samples, journal)
             with contextlib.closing(loaded):
-                division = Race(samples, [loaded, holder], journal.job.threads).division()
-            if division is None:
+                fits = _memory(loaded) + _memory(holder) <= journal.job.settings.engine_memory
+                division = fits and Race(samples, [loaded, holder], journal.job.threads).division()
+            if not division:
                 continue
             pair = _up_to(routes.pop(division.small), division.size), routes.pop()
             folder = Path(tempfile.mkdtemp(dir=work))
@@ -47,6 +49,13 @@ def pair_up(selection: Publishing, journal: Journal, work: Path) -> None:
             continue
         selection.enter(_joined(pair, folder), folder, None, Exam())
         shutil.rmtree(folder)
+
+
+def _memory(loaded: LoadedRoute) -> int:
+    """Its files, and the graphs of its fixed shapes."""
+    route, held = loaded.route, loaded.runner.memory_for
+    buckets = map(route.padding.layout.shapes, route.padding.buckets) if route.padding else ()
+    return route.artifact.size + sum(map(held, buckets))
 
 
 def _up_to(route: Route, size: int) -> Route:

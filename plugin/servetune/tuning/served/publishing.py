@@ -159,7 +159,7 @@ class Publishing(Selection):
                 kind=kind,
                 reason=reason,
                 time=time.time(),
-                artifacts=(route.artifact.id,) if for_good else (),
+                artifacts=route.artifacts if for_good else (),
                 faulty={route.signature.id: route.id},
             )
             self._journal.store.ban(ban)
@@ -172,6 +172,8 @@ def _brought_up_to_date(route: Route, samples: Recording) -> Route:
 
 def _lack(loaded: LoadedRoute, samples: Recording) -> str | None:
     route = loaded.route
+    if len(route.whole) > 1:  # no pair is as old as any of these
+        return None
     if _adds_tiny_constant(samples):
         return "from an export that left out a tiny constant"
     if route.cut and not route.fillers:
