@@ -18,6 +18,8 @@ from servetune.errors import ServeTuneError
 from servetune.hosts.torchserve.model_config import apply_overrides
 from servetune.settings import parse_settings
 
+_OWN_TEXTS = 1000  # They decide the default model's INT8, and recording more only takes time.
+
 
 def run_demo(
     model: str,
@@ -29,7 +31,8 @@ def run_demo(
     """Raises ServeTuneError if a request failed, or tuning came to no outcome."""
     needed = parse_settings(apply_overrides({}, overrides)).min_samples
     given, source = read_texts(traffic) if traffic else python_prose(), traffic or "The demo"
-    texts = enumerate(dict.fromkeys(given.texts), 1)
+    most = None if traffic else max(_OWN_TEXTS, 2 * needed)
+    texts = enumerate([*dict.fromkeys(given.texts)][:most], 1)
     bodies = [Body(text.encode(), TEXT, f"text {number}") for number, text in texts]
     require_enough(len(bodies), needed, source)
     with work_folder(keep) as folder, Progress() as progress:
