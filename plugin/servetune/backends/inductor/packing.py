@@ -84,4 +84,5 @@ def is_by_row(attention_mask: Tensor, real: Tensor) -> Tensor:
         agrees = attention_mask == keys
     else:
         agrees = torch.where(keys, attention_mask == 0, attention_mask <= _SHUT)
-    return (agrees | ~queries).all()
+    # Compiled in one step, the whole of it would be left to one block of threads.
+    return (agrees | ~queries).all(-1).all(-1).all()
