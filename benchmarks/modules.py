@@ -11,6 +11,7 @@ import argparse
 import copy
 import math
 import multiprocessing
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -35,7 +36,7 @@ from servetune.versions import zip_equal
 
 _EXACT_SHAPES = 5
 _CALIBRATION_ROWS = 128
-_LONG_CALL = 5.0  # seconds, of the original
+_SHORT_CALL, _LONG_CALL = 0.1, 5.0  # seconds, of the original
 _BY_HAND = "hand-built TensorRT"
 
 
@@ -50,7 +51,7 @@ class Bench(Worker):
 
     def prepare(self) -> None:
         self.record()
-        count = 16 if self.on_gpu else 8 if self.rows > 1 or not self.workload.is_text else 32
+        count = 16 if self.on_gpu else 32 if self.call_seconds < _SHORT_CALL else 8
         self.rounds = 15 if self.on_gpu else 5
         if self.call_seconds > _LONG_CALL:
             count, self.rounds = 2, 3
@@ -86,6 +87,7 @@ class Bench(Worker):
             by_size = sorted(self.timed, key=lambda call: next(iter(call.values())).numel())
             spaced = by_size[len(by_size) // (2 * _EXACT_SHAPES) :: len(by_size) // _EXACT_SHAPES]
             exact = [*{next(iter(c.values())).shape: c for c in spaced[:_EXACT_SHAPES]}.values()]
+            exact = exact if self.workload.options.limit else []
             found[_BY_HAND], replays = peers.tensorrt_peers(
                 graph, self.calls, self.timed, exact, self.folder
             )
@@ -101,10 +103,12 @@ class Bench(Worker):
             found["OpenVINO INT8"] = peers.open_vino(graph, few, convolutional)
 
     def accuracy(self, name: str) -> dict[str, Any]:
-        """The gate's verdict on the traffic; ServeTune's is the one on its held-out rows."""
+        """The gate's verdict on the traffic. ServeTune's is the one on its held-out rows."""
         route = self.tuner.adopter.engine.routes[0]
         if name == OURS:
             return {"verdict": "pass", "rows": route.rows, "figures": route.figures}
+        if name == "eager":
+            return {"verdict": "pass", "rows": 0, "figures": {}}
         outputs, evidence = route.outputs, Evidence()
         pairs = list(zip_equal(self.calls, self.references))
         if self.on_gpu:  # other shapes would each need a compilation
@@ -161,8 +165,12 @@ class Bench(Worker):
                 "ms": float(typical[index]),
                 "ratio": float(typical[index] / typical[0]),
                 "ratio_range": [float(ratios[:, index].min()), float(ratios[:, index].max())],
-                **self.accuracy(name),
             }
+        result["contenders"][OURS] |= self.accuracy(OURS)
+        for name in sorted(names[1:], key=lambda name: result["contenders"][name]["ms"]):
+            result["contenders"][name] |= self.accuracy(name)
+            if result["contenders"][name]["verdict"] == "pass":
+                break  # the slower ones cannot be the best peer
         if self.limits:
             rivals = self.contenders[OURS], self.contenders[_BY_HAND]
             runs = [[*(partial(r, call) for r in rivals), replay] for call, replay in self.limits]
@@ -186,10 +194,10 @@ def show(name: str, result: dict[str, Any]) -> None:
         print(f"  candidate {c['label']}: {c['verdict']}, {c['speedup']}x, {c['reason']}")
     for contender, found in result["contenders"].items():
         low, high = found["ratio_range"]
+        judged = "{verdict} on {rows} rows {figures}".format(**found) if "verdict" in found else ""
         print(
             f"{contender:20} {found['ms']:9.3f} ms {found['ratio']:6.2f}x "
-            f"({low:.2f} to {high:.2f}) {found['verdict']} on {found['rows']} rows",
-            found["figures"],
+            f"({low:.2f} to {high:.2f}) {judged}"
         )
     if "limit" in result:
         print(f"{result['over_limit']:.2f} times the limit; (ours, limit) in ms: {result['limit']}")
@@ -199,6 +207,9 @@ def show(name: str, result: dict[str, Any]) -> None:
 def arguments() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", metavar="MODEL/TRAFFIC")
+    parser.add_argument(
+        "--no-limit", dest="limit", action="store_false", help="build no engines for exact shapes"
+    )
     add_arguments(parser)
     return parser
 
@@ -217,11 +228,13 @@ def run(
 
 
 def main() -> None:
-    options = arguments().parse_args()
+    options, failed = arguments().parse_args(), []
     for name in options.workloads:  # each in a fresh process: a tuner runs until its process ends
         process = multiprocessing.get_context("spawn").Process(target=run, args=(name, options))
         process.start()
         process.join()
+        failed += [name] * bool(process.exitcode)
+    sys.exit(f"Failed: {', '.join(failed)}." if failed else 0)
 
 
 if __name__ == "__main__":

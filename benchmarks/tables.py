@@ -30,8 +30,9 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def _peer(found: Result) -> str:
     low, high = found["ratio_range"]
-    verdict = {"pass": "", "refuse": ", fails the gate", "undecided": ", undecided"}
-    return f"{found['ratio']:.2f} ({low:.1f}-{high:.1f}){verdict[found['verdict']]}"
+    forms = {"pass": "**{}**", "refuse": "{}, fails the gate", "undecided": "{}, undecided"}
+    form = forms.get(found.get("verdict"), "{}")
+    return form.format(f"{found['ratio']:.2f} ({low:.1f}-{high:.1f})")
 
 
 def _modules(results: Sequence[Result]) -> None:
@@ -82,8 +83,7 @@ def chart(results: Sequence[Result], path: Path) -> None:
     axes = figure.subplots()
     for place, result in enumerate(rows):
         found = result["contenders"]
-        passed = [name for name in found if name != OURS and found[name]["verdict"] == "pass"]
-        peer = min(passed, key=lambda name: found[name]["ms"])
+        (peer,) = (name for name in found if name != OURS and found[name].get("verdict") == "pass")
         for name, shift, colour in ((OURS, 0.2, "#1f6feb"), (peer, -0.2, "#afb8c1")):
             speed = found["eager"]["ms"] / found[name]["ms"]
             bar = axes.barh(place + shift, speed, 0.38, color=colour)

@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--texts", type=Path, help="sentences, one a line, or a table with labels")
     parser.add_argument("--images", type=Path, help="a folder of photographs")
     parser.add_argument("--audio", type=Path, help="a folder of 16-bit WAV files; else tones")
+    parser.add_argument("--rows", type=int, help="how many texts or images to use; else all")
     parser.add_argument(
         "--models", type=Path, help="saved models, by short name, instead of the hub"
     )
@@ -122,7 +123,7 @@ class Workload:
         """One pass of the traffic: for each call, a text, a JPEG or a sound, or a list of them."""
         if self.task == "speech":
             return Material(audio=self.options.audio).sounds(_SOUNDS, _LONGEST_SOUND)
-        items = self._texts() if self.is_text else self._photographs()
+        items = (self._texts() if self.is_text else self._photographs())[: self.options.rows]
         if self.traffic == "passages":
             return [
                 items[i : i + _PASSAGES] for i in range(0, len(items) + 1 - _PASSAGES, _PASSAGES)
