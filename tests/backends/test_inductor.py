@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from backends.programs import Encoder, order_for, texts
+from servetune.backends.inductor.backend import BACKEND
 from servetune.backends.inductor.lowering import Lowered
 from servetune.backends.inductor.packing import Packing, Seats, rooms
 from servetune.backends.inductor.packing_proof import find_packing
@@ -15,6 +16,7 @@ from servetune.backends.inductor.products import EIGHT, HALF, Choice, unfolded, 
 from servetune.backends.inductor.program import hides_nothing
 from servetune.backends.inductor.study import Study
 from servetune.errors import ServeTuneError
+from servetune.tuning.trial import Trial, run_trial
 from support import zoo
 
 MODERN = {"local_attention": 128, "global_attn_every_n_layers": 2}
@@ -190,3 +192,13 @@ def test_only_the_position_that_is_read_gets_the_last_layers(tmp_path, module, p
     assert [program.seen[product.input].shape[1] for product in program.products] == [5, positions]
     x = torch.rand(2, 7, 16)
     torch.testing.assert_close(Lowered(program, {}).answer([x]), module(x))
+
+
+@pytest.mark.slow
+def test_a_package_is_compiled_and_takes_another_shape(tmp_path):
+    module = Layers()
+    order = order_for(module, rows(), tmp_path, varying=(0,))
+    run_trial(Trial(backend="inductor", order=order))
+    (x,) = rows()[0]
+    (found,) = BACKEND.load(order.engine, "cpu", 1)._compute([x[:5]], 0)
+    torch.testing.assert_close(found, module(x[:5])[0], atol=0.01, rtol=0)

@@ -46,7 +46,7 @@ def test_a_call_that_an_engine_declines_costs_it_the_originals_time(monkeypatch)
 
 def test_contenders_take_turns_at_going_first_with_the_workers_threads(monkeypatch):
     track, usual = Track(monkeypatch, [1] * 8), torch.get_num_threads()
-    race.Race(track.samples, [track.contender("a", 1), track.contender("b", 1)], usual + 1)
+    race.Race(track.samples, [track.contender("a", 3), track.contender("b", 3)], usual + 1)
     names, threads = zip_equal(*track.runs)
     laps = [names[start : start + 3] for start in range(0, len(names), 3)]
     assert all(sorted(lap) == ["a", "b", "original"] for lap in laps)
@@ -82,3 +82,13 @@ def test_a_model_that_takes_seconds_is_raced_on_a_few_calls(monkeypatch):
     track = Track(monkeypatch, [5000] * 8)
     running = race.Race(track.samples, [track.contender("engine", 1)], 1)
     assert running.results()[:, 0] == pytest.approx([20_000, 5000]) and track.now < 200
+
+
+@pytest.mark.parametrize(("ms", "share"), [(1, 1 / 3), (3, 1)])
+def test_an_original_far_behind_both_engines_runs_only_at_first(monkeypatch, ms, share):
+    track = Track(monkeypatch, [1] * 8)
+    running = race.Race(track.samples, [track.contender("new", ms), track.contender("held", ms)], 1)
+    runs = Counter(name for name, _ in track.runs)
+    assert runs["original"] / runs["new"] == pytest.approx(share, abs=0.08)
+    running.extend()
+    assert running.results()[:, 0] == pytest.approx([4, ms, ms])

@@ -164,8 +164,8 @@ class Backend(ABC):
         return False
 
     def builds_apart(self) -> bool:
-        """Whether a build is long and leaves the device idle, so that others may run beside it."""
-        return False
+        """Whether a build has its own process and leaves the device to those beside it."""
+        return self.needs != "module"
 
     def sensitive_layers(self, order: Order, seconds: float) -> list[str]:
         """Of a program: what `keep_float` may name, the most harmed first."""

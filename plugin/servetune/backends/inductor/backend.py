@@ -54,8 +54,5 @@ class Inductor(Backend):
     def packs(self, engine: Path) -> bool:
         return Description.beside(engine).packing is not None
 
-    def builds_apart(self) -> bool:
-        return True
-
 
 BACKEND = Inductor()

@@ -53,7 +53,7 @@ def compile_package(order: Order) -> None:
 def _compile(
     lowered: Lowered, example: Sequence[Tensor], varying: Sequence[Sequence[int]], order: Order
 ) -> None:
-    from torch._inductor import aoti_compile_and_package
+    from torch._inductor import aoti_compile_and_package, config
 
     # Tied weights would count as one input.
     inputs = (*example, *(weight.clone() for weight in lowered.weights.values()))
@@ -64,7 +64,9 @@ def _compile(
         "aot_inductor.compile_wrapper_opt_level": "O0",  # a graph replays none of it
         "aot_inductor.precompile_headers": False,
     }
-    with torch.no_grad(), sdpa_kernel(_ATTENTION):
+    # To choose the host's vector instructions, it would start a compiler and a Python for each set.
+    scalar = config.patch({"cpp.vec_isa_ok": False})
+    with scalar, torch.no_grad(), sdpa_kernel(_ATTENTION):
         with sdpa_kernel(SDPBackend.MATH):  # as in the first export, which the conditions are of
             exported = torch.export.export(
                 lowered, inputs, dynamic_shapes=(tuple(shapes),), strict=False

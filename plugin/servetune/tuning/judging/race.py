@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -20,6 +21,9 @@ from servetune.tuning.original.samples import Samples
 
 Contender = Callable[[Sequence[Tensor]], object]
 
+ALONE = threading.Lock()
+"""Held by a timed call, and by other threads' work, which would keep the interpreter from it."""
+
 _CALLS = 32
 _SECONDS = 4.0
 _ROUNDS = 5, 40
@@ -27,6 +31,7 @@ _USUAL, _LEAST = (6, 5), (2, 3)  # the fewest calls and rounds; and those of a r
 _LONG = 30.0  # seconds
 _FIRST_ROUNDS = 2
 _HOPELESS = 1.5  # times the holder's time, on every call
+_OUTCLASSED = 2.0  # times each engine's time
 _WORTH_TWO = 0.95  # of the time that the better engine takes alone
 _RESAMPLINGS = 200
 _QUICK = 0.2  # the quantile of a call's times that counts
@@ -82,17 +87,19 @@ def divide(sizes: Sequence[int], ms: np.ndarray) -> Division | None:
 def stopwatch(run: Contender, inputs: Sequence[Tensor]) -> float:
     """Milliseconds until the outputs are ready."""
     device = inputs[0].device
-    started = time.perf_counter()
-    run(inputs)
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
-    return 1e3 * (time.perf_counter() - started)
+    with ALONE:
+        started = time.perf_counter()
+        run(inputs)
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        return 1e3 * (time.perf_counter() - started)
 
 
 class Race:
     """The original, and then each route with its fallbacks. Making one runs it.
 
     A second route is the one that serves, and the race ends early if the first is far behind it.
+    An original that is far behind both runs only in the first third of the rounds.
     Only here does the builder use as many `threads` as the worker: fewer would favour engines.
     """
 
@@ -109,6 +116,8 @@ class Race:
         self._contenders = [samples.original.as_served, *map(as_served, routes)]
         self._threads = threads
         self._rounds: list[np.ndarray] = []
+        self._retired: np.ndarray | None = None
+        """The original's time for each call, once it runs no more."""
         self._calls = draw_calls(samples, 1)
         if (lap := self._round(0).sum() / 1e3) < _SECONDS:
             lap = min(lap, self._round(1).sum() / 1e3)
@@ -124,18 +133,24 @@ class Race:
         self._run(self._length)
 
     def _run(self, rounds: int) -> None:
-        done = len(self._rounds)
-        self._rounds += [self._round(turn) for turn in range(done, done + rounds)]
+        for _ in range(rounds):
+            self._rounds.append(self._round(len(self._rounds)))
+            if len(self._contenders) > 2 and len(self._rounds) == math.ceil(self._length / 3):
+                ms = _quick(np.array(self._rounds), 0)
+                if ms[:, 0].sum() > _OUTCLASSED * ms[:, 1:].sum(axis=0).max():
+                    self._retired = ms[:, 0]
 
     def _round(self, turn: int) -> np.ndarray:
-        contenders = self._contenders
+        contenders, running = self._contenders, list(range(len(self._contenders)))
         times = np.empty((len(self._calls), len(contenders)))
+        if self._retired is not None:
+            times[:, running.pop(0)] = self._retired
         usual = torch.get_num_threads()
         torch.set_num_threads(self._threads)
         try:
             for index, inputs in enumerate(self._calls):
-                for place in range(len(contenders)):
-                    which = (place + turn + index) % len(contenders)
+                for place in range(len(running)):
+                    which = running[(place + turn + index) % len(running)]
                     times[index, which] = stopwatch(contenders[which], inputs)
         finally:
             torch.set_num_threads(usual)
@@ -146,17 +161,21 @@ class Race:
 
     def division(self) -> Division | None:
         """Between its two routes, if each is clearly the faster for some sizes of call."""
-        ms = np.quantile(self._rounds, _QUICK, axis=0, method="lower")[:, 1:]
+        ms = _quick(np.array(self._rounds), 0)[:, 1:]
         return divide([size_of(inputs) for inputs in self._calls], ms)
 
 
 def estimates(times: np.ndarray) -> np.ndarray:
     """From times by round, call and contender: for each contender, its mean time a call.
 
-    First comes the estimate, and then what it is under each resampling of the rounds. The builder
-    runs at low priority, so noise only ever adds time, and the quicker rounds are the true ones.
+    First comes the estimate, and then what it is under each resampling of the rounds.
     """
     rounds = len(times)
     drawn = np.random.default_rng(0).integers(rounds, size=(_RESAMPLINGS, rounds))
     picked = times[np.vstack([np.arange(rounds), drawn])]
-    return np.asarray(np.quantile(picked, _QUICK, axis=1, method="lower").mean(axis=1).T)
+    return np.asarray(_quick(picked, 1).mean(axis=1).T)
+
+
+def _quick(times: np.ndarray, rounds_axis: int) -> np.ndarray:
+    """The builder runs at low priority, so noise only adds time, and the quick rounds are true."""
+    return np.asarray(np.quantile(times, _QUICK, axis=rounds_axis, method="lower"))

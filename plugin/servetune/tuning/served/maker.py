@@ -45,7 +45,7 @@ class ServedMaker(Maker):
     ) -> None:
         self.backend, self._source, self._samples, self._journal = backend, source, samples, journal
         settings = self._settings = journal.job.settings
-        self._started: dict[str, Future[tuple[Route, Order]]] = {}
+        self._started: dict[str, Future[Order]] = {}
         self.proved = proved = source.proved(backend.needs)
         journal.stage("fitting profiles")
         self._unpadding = source.unpadding if backend.needs == "graph" else None
@@ -95,16 +95,18 @@ class ServedMaker(Maker):
         return buckets
 
     def start(self, recipe: Recipe, among: int) -> None:
-        if self.backend.builds_apart() and (pool := self._source.trials):
-            build = pool.submit(self._build, recipe, recipe.label, self.padding, among)
-            self._started[recipe.label] = build
+        pool = self._source.trials if self.backend.builds_apart() else None
+        if pool and recipe.label not in self._started:
+            route = self._route(recipe, recipe.label, self.padding)
+            self._started[recipe.label] = pool.submit(self._build, recipe, route, among)
 
     def finish(self) -> None:
         wait([build for build in self._started.values() if not build.cancel()])
 
     def make(self, recipe: Recipe, label: str, padding: Padding | None) -> tuple[Route, Path]:
         samples, store, started = self._samples, self._journal.store, self._started.pop(label, None)
-        route, order = started.result() if started else self._build(recipe, label, padding)
+        route = self._route(recipe, label, padding)
+        order = started.result() if started else self._build(recipe, route)
         folder = order.engine.parent
         if order.timings and order.timings.exists():
             store.documents.writable().upload(f"{store.prefix}/{_TIMINGS}", order.timings)
@@ -114,15 +116,13 @@ class ServedMaker(Maker):
             route = route.but(label=f"{label}+packed", trailing_padding=True)
         return with_coverage(route, samples, self.proved.export), folder
 
-    def _build(
-        self, recipe: Recipe, label: str, padding: Padding | None, among: int = 1
-    ) -> tuple[Route, Order]:
-        samples, store, envelope = self._samples, self._journal.store, self._envelope
+    def _route(self, recipe: Recipe, label: str, padding: Padding | None) -> Route:
+        """It may call the original, which no other thread may do."""
+        samples, envelope = self._samples, self._envelope
         if padding:
             exact = [Box(sizes, sizes, sizes) for sizes in padding.buckets]
             envelope = envelope.but(boxes=(*exact, envelope.boxes[-1]))
-        profiles = envelope.profiles[: -1 if padding and self._fixed_only else None]
-        route = Route(
+        return Route(
             signature=samples.signature,
             label=label,
             backend=self.backend.name,
@@ -134,6 +134,10 @@ class ServedMaker(Maker):
             padding=padding,
             row_by_row=recipe.shares_scales and samples.runs_row_by_row,
         )
+
+    def _build(self, recipe: Recipe, route: Route, among: int = 1) -> Order:
+        samples, store = self._samples, self._journal.store
+        profiles = route.envelope.profiles[: -1 if route.padding and self._fixed_only else None]
         folder = Path(tempfile.mkdtemp(dir=self._source.work))
         blobs, timings = store.documents.writable(), self._source.work / _TIMINGS
         if not timings.exists() and (stored := blobs.get(f"{store.prefix}/{_TIMINGS}")):
@@ -155,7 +159,7 @@ class ServedMaker(Maker):
                 loaded.runner.save_cache(folder)
         else:
             run_trial(Trial(backend=route.backend, order=order, route=route, dtypes=dtypes))
-        return route, order
+        return order
 
     def _unpadded(self, route: Route, folder: Path) -> Route:
         if not self._unpadding:

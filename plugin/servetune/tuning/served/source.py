@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,7 @@ from servetune.backends.interface import Backend, Order, Recipe
 from servetune.backends.onnx.graph import Feed
 from servetune.data import Data, digest
 from servetune.errors import ServeTuneError, Untunable
-from servetune.machine import free_memory
+from servetune.machine import free_memory, usable_cores
 from servetune.model.callee import distinct_outputs
 from servetune.model.cutter import Cutter
 from servetune.model.structure import to_numpy
@@ -26,6 +25,7 @@ from servetune.traffic.layout import BATCH
 from servetune.tuning.calibration import holdout
 from servetune.tuning.calibration.scales import collect_ranges
 from servetune.tuning.job.journal import Journal
+from servetune.tuning.judging.race import ALONE
 from servetune.tuning.original.recording import Recording
 from servetune.tuning.shapes.exporters import best_graph
 from servetune.tuning.shapes.padding_proofs import Unpadding, find_cut
@@ -35,7 +35,7 @@ from servetune.versions import TRY_NEWER_TORCH, traces, zip_equal
 
 _CALIBRATION_ROWS = _SURVEYED = 256
 _WORTH_PACKING = 0.8
-_TRIAL_BYTES = 4 * 2**30  # besides the weights
+_TRIAL_BYTES = {"cpu": 2**30, "cuda": 4 * 2**30}  # besides the weights
 
 
 class Scales(Data):
@@ -51,18 +51,21 @@ class ModuleSource(ModelSource):
         self._samples, self._journal, self._settings = samples, journal, journal.job.settings
         self._forms: dict[str, ProvedShapes | Untunable] = {}
         self._scales: dict[str, Scales] = {}
-        self._turns = {form: threading.Lock() for form in ("graph", "program", "module")}
         self.export: Export | None = None
         """Of the graph, once there is one."""
 
     @functools.cached_property
     def trials(self) -> ThreadPoolExecutor | None:
-        """For builds side by side, if there are threads and memory for more than one."""
-        job = self._journal.job
-        each = _TRIAL_BYTES + 8 * job.weight_bytes
-        free = [job.settings.build_memory or free_memory(), torch.cuda.mem_get_info(self.device)[0]]
-        at_once = min(self.threads, min(free) // 2 // each)
-        return ThreadPoolExecutor(at_once) if at_once > 1 else None
+        """For builds beside each other and the judging, if there are threads and memory."""
+        job, threads = self._journal.job, self.threads
+        free = job.settings.build_memory or free_memory()
+        if self.device.type == "cpu":  # A race must have the cores that a worker has.
+            threads = min(threads - 1, usable_cores() - job.threads)
+        else:
+            free = min(free, torch.cuda.mem_get_info(self.device)[0])
+        each = _TRIAL_BYTES[self.device.type] + 8 * job.weight_bytes
+        at_once = min(threads, free // 2 // each)
+        return ThreadPoolExecutor(at_once) if at_once > 0 and self.threads > 1 else None
 
     @property
     def module(self) -> torch.nn.Module:
@@ -134,9 +137,9 @@ class ModuleSource(ModelSource):
         return feeds
 
     def order(self, backend: Backend, recipe: Recipe, engine: Path, **more: Any) -> Order:
-        """Builds side by side take turns here, since they share what calibration finds."""
+        """Builds side by side take turns here: they share what calibration finds."""
         samples, inputs = self._samples, self._samples.signature.names
-        with self._turns[backend.needs]:
+        with ALONE:
             order = super().order(backend, recipe, engine, **more)
         return order.but(
             inputs=inputs,
