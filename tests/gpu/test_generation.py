@@ -42,7 +42,7 @@ def test_an_engine_answers_the_steps_with_the_originals_scores(rig, make, backen
     assert worker.answered_by == serving(worker, "fp16", backend=backend)
 
 
-def test_the_encoder_is_replayed_in_fp32_beside_the_steps(rig):
+def test_the_encoder_is_replayed_beside_the_steps(rig):
     def holder():
         return SimpleNamespace(model=t5().model.cuda())
 
@@ -50,7 +50,7 @@ def test_the_encoder_is_replayed_in_fp32_beside_the_steps(rig):
     send(worker, 300)
     routes = worker.build()["engine"]["routes"]
     labels = {route["call"].partition("(")[0]: route["label"] for route in routes}
-    assert labels == {"model.generate": "pytorch-fp16", "model.generate.encoder": "pytorch-fp32"}
+    assert labels == {"model.generate": "pytorch-fp16", "model.generate.encoder": "pytorch-fp16"}
     for _ in range(2):
         send(worker, 4)
     assert all(state.engine_calls for state in worker.tuner.states)

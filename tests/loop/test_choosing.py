@@ -221,3 +221,14 @@ def test_an_old_engine_that_lacks_a_tiny_constant_is_replaced(rig, monkeypatch):
 
 def unguarded_trial(trial):
     convert(trial.order.source, trial.order.engine, "int8", ranges=trial.order.ranges)
+
+
+@pytest.mark.parametrize(("rows", "is_tried"), [(4, False), (100, True)])
+def test_calibrated_int8_follows_a_dynamic_one_only_for_large_calls(
+    rig, monkeypatch, rows, is_tried
+):
+    only(monkeypatch, "int8-smoothed", "int8-static")
+    worker = rig("Smooth", precisions=["int8"])
+    worker.send(1600 // rows, batch=rows)
+    found = candidates(worker.build())
+    assert found["int8-smoothed"]["verdict"] == "pass" and ("int8-static" in found) == is_tried

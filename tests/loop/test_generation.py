@@ -125,12 +125,6 @@ def test_closing_during_the_first_step_leaves_nothing_on_the_encoder(rig, monkey
     assert "forward" not in vars(worker.holder.model.encoder)
 
 
-def test_the_encoder_is_not_recorded_where_no_backend_has_fp32(rig):
-    worker = rig(t5, backends=["openvino"], precisions=None)
-    send(worker, 3)
-    assert {state.signature.module for state in worker.tuner.states} == {"model.generate"}
-
-
 def test_a_part_inside_an_intercepted_encoder_is_reached(rig):
     worker, called = rig(t5), []
     send(worker, 1)
@@ -157,10 +151,9 @@ def test_stacked_steps_are_gated_on_whole_outputs_and_served(rig, stacked, monke
     assert worker.answered_by is not None
 
 
-def test_the_encoder_gets_an_exact_engine_that_answers_only_for_generate(rig, monkeypatch):
-    only(monkeypatch, "int8-dynamic", "fp32")
-    timed(monkeypatch, original=10, fp32=5, int8_dynamic=1, **{"fp32+fused": 9})
-    worker, plain = rig(t5, precisions=["int8", "fp32"], min_samples=100), t5().model
+def test_the_encoders_engine_answers_only_for_generate(rig, monkeypatch):
+    timed(monkeypatch, original=10, fp32=5, **{"fp32+fused": 9})
+    worker, plain = rig(t5, min_samples=100), t5().model
     model = worker.holder.model
     assert "forward" not in vars(model.encoder)
     for tokens in (2, *[1] * 130):

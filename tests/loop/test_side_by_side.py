@@ -38,7 +38,7 @@ def test_each_is_built_apart_and_calibrated_while_no_call_is_timed(rig, monkeypa
     worker = rig("Smooth", build_threads=3, **BOTH)
     worker.send(600)
     found = candidates(status := worker.build())
-    labels = "int8-smoothed", "fp32", "int8-static"
+    labels = "int8-smoothed", "fp32"
     assert all(apart[label] and found[label]["verdict"] != "failed" for label in labels)
     assert all(locked) and worker.check(tolerance=0.2) == status["engine"]["id"]
 

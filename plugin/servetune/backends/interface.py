@@ -50,6 +50,10 @@ class Source(Protocol):
     device: torch.device
 
     @property
+    def has_few_lines(self) -> bool:
+        """Whether a usual call has so few rows and tokens that products wait for their weights."""
+
+    @property
     def module(self) -> torch.nn.Module: ...
 
     @property

@@ -39,6 +39,11 @@ def encoders(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
     }
 
 
+def steps_of(path: str) -> str:
+    """For an encoder's path, that of the steps which follow it. Any other is its own."""
+    return path.removesuffix(ENCODER) + SUFFIX if path.endswith(ENCODER) else path
+
+
 def _generates(module: nn.Module) -> bool:
     """Only the library's own classes are known to keep all their state in the cache."""
     if not type(module).__module__.startswith("transformers.") or not hasattr(module, "generate"):

@@ -66,15 +66,10 @@ class Interception:
             return None
         self.interceptors.append(steps := Interceptor(root.path + SUFFIX, step, *beside))
         encoder, path = None, root.path + ENCODER
-        if (module := encoders(own).get(path)) and self._has_fp32():
+        if module := encoders(own).get(path):
             self.interceptors.append(encoder := Interceptor(path, module, *beside))
             self.inner, encoder.is_child = (*self.inner, path), True
         return Stepper(step, steps, encoder, self.board)
-
-    def _has_fp32(self) -> bool:
-        named = map(backends.get, backends.named(self.device.type, self.settings.backends))
-        wanted = "fp32" in (self.settings.precisions or ["fp32"])
-        return wanted and any("fp32" in backend.precisions for backend in named)
 
     def give_up(self, error: Exception) -> None:
         self.board.faults.counts["starting"] += 1

@@ -167,6 +167,8 @@ def _tune(
 ) -> None:
     import torch
 
+    from servetune.model.generators import ENCODER
+    from servetune.tuning.original.decoder import Decoder
     from servetune.tuning.original.module import Original
     from servetune.tuning.original.recording import Recording
     from servetune.tuning.served.attempt import judge_again, tune
@@ -178,6 +180,8 @@ def _tune(
     journal.stage("studying the samples")
     original = Original(modules[signature.module], signature, torch.device(job.device))
     samples = Recording(original, traffic, task, job)
+    if signature.module.endswith(ENCODER):
+        samples.decoder = Decoder(modules[signature.module.removesuffix(ENCODER)], samples.steps)
     attempt = judge_again(samples, journal) if journal.judging else tune(samples, journal, work)
     journal.conclude(task.signature, attempt.but(since=task.since, only_since=task.only_since))
 

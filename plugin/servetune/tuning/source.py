@@ -41,6 +41,10 @@ class ModelSource(ABC):
     _ranked: dict[str | None, list[str]] = field(default_factory=dict, init=False)
 
     @property
+    def has_few_lines(self) -> bool:
+        return False
+
+    @property
     def module(self) -> torch.nn.Module:
         raise ServeTuneError(_ONLY_ONNX)
 

@@ -40,7 +40,9 @@ class OnnxRuntime(Backend):
             return [_FP32, _BALANCED, _STATIC._replace(unless=("int8",))]
         blocks = _BLOCKS._replace(impossible=no_blocks())
         paired = [_PAIRED] if waits_for_weights(model) else []
-        return [*paired, _SMOOTHED, _FP32, _DYNAMIC, _STATIC, blocks]
+        small = source.has_few_lines and all(node.op_type != "Conv" for node in nodes)
+        static = _STATIC._replace(unless=("int8",) if small else ())
+        return [*paired, _SMOOTHED, _FP32, _DYNAMIC, static, blocks]
 
     def variants(self, recipe: Recipe, source: Source | None = None) -> list[Recipe]:
         fused = recipe._replace(label=f"{recipe.label}+fused", style=(*recipe.style, "fused"))

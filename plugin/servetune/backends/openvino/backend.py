@@ -32,7 +32,9 @@ class OpenVino(Backend):
             return [recipe._replace(impossible=reason) for recipe in (_BF16, _WEIGHTS)]
         nodes = graph.weighted_nodes(model := graph.load_model(source.graph, weights=False))
         convolutional = 2 * sum(node.op_type == "Conv" for node in nodes) > len(nodes)
-        quantized = [_BALANCED] if convolutional else [_WEIGHTS, _CALIBRATED]
+        small = source.has_few_lines and all(node.op_type != "Conv" for node in nodes)
+        static = _CALIBRATED._replace(unless=("int8",) if small else ())
+        quantized = [_BALANCED] if convolutional else [_WEIGHTS, static]
         if why := not_float32(model):
             quantized = [quantized[0]._replace(impossible=why)]
         if library.has_bf16():

@@ -79,6 +79,15 @@ class Selection(ABC):
         """Whether the two could serve together, each for some sizes of call."""
         return False
 
+    def too_small(self) -> str | None:
+        """Why even an engine that took no time would not be chosen."""
+        if not self._settings.min_speedup or (share := 1 / (1 + self._rest)) > WORTH_ACCURACY:
+            return None
+        return (
+            f"the original takes {share:.0%} of the handler's time, and an engine must save "
+            f"{WORTH_ACCURACY:.0%} (min_speedup: 0 turns this rule off)"
+        )
+
     def report(
         self, label: str, precision: str, verdict: Any, reason: str, **more: Any
     ) -> CandidateReport:

@@ -1,10 +1,10 @@
-"""Whether a decoding step's candidate keeps whole greedy outputs, which one token can change."""
+"""Whether a candidate for a step or an encoder keeps whole greedy outputs."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,8 +15,9 @@ from servetune.model import structure
 from servetune.model.answers import rows_first
 from servetune.model.decoding import DecodingStep
 from servetune.model.route import LoadedRoute
+from servetune.tuning.original.decoder import Decoder
 from servetune.tuning.original.module import Original
-from servetune.tuning.original.samples import Samples
+from servetune.tuning.original.samples import Call, Samples
 
 _FEWEST = 8
 # Longer ones would reach past the usual end, where a text repeats itself and nothing changes it.
@@ -34,34 +35,77 @@ def add_sequences(
 ) -> None:
     """Until the verdict is clear, or the held-out rows run out.
 
-    A recorded step lies anywhere in its sequence, so steps are joined into runs of usual length.
     One that is `serving` gets too few for the estimate to decide: only a bound withdraws it.
     """
     original = samples.original
-    if not (isinstance(original, Original) and isinstance(step := original.module, DecodingStep)):
+    if not isinstance(original, Original):
         return
-    tally, length = evidence.sequences(), max(1, round(samples.steps))
-    kept = itertools.chain.from_iterable(
-        _continued(samples, original, step, route, evidence, start)
-        for start in _starts(samples, judged)
-    )
+    starts = _starts(samples, judged)
+    kept: Iterator[bool]
+    if isinstance(step := original.module, DecodingStep):
+        tokens = itertools.chain.from_iterable(
+            _continued(samples, original, step, route, evidence, start.inputs) for start in starts
+        )
+        # A recorded step lies anywhere in its sequence, so steps are joined into usual runs.
+        kept = map(all, zip(*[tokens] * max(1, round(samples.steps))))
+    elif samples.decoder:
+        kept = _decoded(samples, original, samples.decoder, route, evidence, starts)
+    else:
+        return
+    tally = evidence.sequences()
     while tally.rows < (DECISIVE_SEQUENCES // 2 if serving else _MOST) and not evidence.fault:
         if tally.rows >= _FEWEST and judge().outcome != "undecided":
             break
         if tally.rows >= DECISIVE_SEQUENCES and evidence.rows >= DECISIVE_ROWS:
             break
-        if len(run := list(itertools.islice(kept, length))) < length:
+        if (same := next(kept, None)) is None:
             break
-        evidence.add_sequence(all(run))
+        evidence.add_sequence(same)
 
 
-def _starts(samples: Samples, judged: set[int]) -> Iterator[list[Tensor]]:
-    """Held-out rows that no sequence has started from, each as a call."""
+class _Start(NamedTuple):
+    call: Call
+    row: int
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [tensor[self.row : self.row + 1] for tensor in self.call.inputs]
+
+
+def _starts(samples: Samples, judged: set[int]) -> Iterator[_Start]:
+    """Held-out rows that no sequence has started from."""
     for call in samples.calls:
         for row, key in enumerate(call.hashes if call.typical else ()):
             if samples.holds_out(key) and ~key not in judged:
                 judged.add(~key)
-                yield [tensor[row : row + 1] for tensor in call.inputs]
+                yield _Start(call, row)
+
+
+def _decoded(
+    samples: Samples,
+    original: Original,
+    decoder: Decoder,
+    route: LoadedRoute,
+    evidence: Evidence,
+    starts: Iterable[_Start],
+) -> Iterator[bool]:
+    """Whether the decoder makes the same of an encoder's engine as of the encoder."""
+    for start in starts:
+        try:
+            found = route(samples.on_device(start.inputs))[0]
+        except Declined:
+            continue
+        if not (outputs := samples.reference(start.call)):
+            continue
+        mask = structure.build(original.arguments, iter(start.inputs))[1].get("attention_mask")
+        try:
+            if (key := start.call.hashes[start.row]) not in decoder.expected:
+                decoder.expected[key] = decoder.greedy(outputs[0][start.row][None], mask)
+            yield decoder.greedy(found, mask) == decoder.expected[key]
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            kind = type(error).__name__  # its text may quote a user's input
+            evidence.fault = f"it cannot be judged, since generate raises {kind} on states alone"
+            return
 
 
 def _continued(

@@ -13,6 +13,7 @@ from servetune.accuracy.rules import check_names
 from servetune.errors import Damaged, ServeTuneError, Untunable
 from servetune.model import structure
 from servetune.model.answers import squash_of
+from servetune.model.generators import steps_of
 from servetune.policy import Job, Task
 from servetune.store.manifests import Outputs
 from servetune.store.samples import decode_sample, origin_of
@@ -80,7 +81,7 @@ class Recording(Samples):
             raise ServeTuneError("No recorded sample could be read. Recording goes on.")
         sound, self.screen = screened(calls)
         super().__init__(original, sound, job.settings.max_sample_bytes)
-        self.steps = job.steps.get(original.signature.module) or _UNCOUNTED_STEPS
+        self.steps = job.steps.get(steps_of(original.signature.module)) or _UNCOUNTED_STEPS
         self.absurd_share = 1 - len(sound) / len(calls)
 
         cheap = sorted(self.calls, key=lambda call: call.entry.size)[: len(self.calls) // 2 + 1]

@@ -20,6 +20,7 @@ from servetune.traffic.layout import Shapes
 from servetune.traffic.reservoir import Entry
 from servetune.traffic.rows import find_mask, is_batched, is_held_out, row_hashes
 from servetune.traffic.signature import Signature
+from servetune.tuning.original.decoder import Decoder
 
 _RULE_ROWS = 96
 
@@ -58,7 +59,9 @@ class Samples:
     outputs: Outputs
     """Set by whoever makes one, with `describe_outputs`; and then each call's hashes."""
     steps = 0.0
-    """If the calls are decoding steps, how many a sequence has."""
+    """If the calls are decoding steps, or an encoder's before them, how many a sequence has."""
+    decoder: Decoder | None = None
+    """If they are an encoder's."""
 
     def __init__(self, original: Reference, calls: list[Call], room: int) -> None:
         """Up to `room` bytes of the original's answers are kept."""

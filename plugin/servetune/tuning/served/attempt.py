@@ -10,7 +10,6 @@ from pathlib import Path
 from servetune import backends
 from servetune.backends.interface import Backend
 from servetune.errors import Damaged, Untunable
-from servetune.model.generators import ENCODER
 from servetune.model.memory import is_out_of_memory, names_lack_of_memory
 from servetune.policy import MOST_FAILURES, NEW_RULES
 from servetune.settings import Settings
@@ -80,11 +79,8 @@ def _search(
     if lack := default.unavailable():
         journal.store.note(f"This build goes without {default.name}. {lack.what} {lack.remedy}")
     make = partial(ServedMaker, source=source, samples=samples, journal=journal)
-    if samples.signature.module.endswith(ENCODER):
-        # No gate sees which tokens a decoder would make of its errors.
-        exact = [backend for backend in usable if "fp32" in backend.precisions]
-        settings = settings.model_copy(update={"precisions": ("fp32",)})
-        _compete(exact, make, source, selection, settings)
+    if reason := selection.too_small():
+        selection.report("whole", "", "skipped", reason, too_slow=True)
         return
     try:
         _compete(usable, make, source, selection, settings)

@@ -14,8 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from servetune.accuracy.verdict import DECISIVE_ROWS, RULES, proves_outcomes
 from servetune.backends.onnx.rewriting import NEGLIGIBLE
 from servetune.errors import Conflict, Damaged, StoreError, one_line
+from servetune.model.generators import steps_of
 from servetune.model.memory import TooLittleMemory, is_out_of_memory
 from servetune.model.route import LoadedRoute
+from servetune.settings import GateSettings
 from servetune.store.manifests import Ban, Current, Route
 from servetune.store.records import CandidateReport
 from servetune.tuning.job.journal import Journal
@@ -44,7 +46,8 @@ class Publishing(Selection):
 
     def __init__(self, samples: Recording, journal: Journal) -> None:
         job, self._journal = journal.job, journal
-        gate, rest = Gate(samples, job.settings.gate), job.rest.get(samples.signature.module, 0)
+        module = samples.signature.module
+        gate, rest = Gate(samples, self._limits(module)), job.rest.get(module, 0)
         super().__init__(gate, job.settings, job.threads, journal.stage, rest)
         self._unfit: str | None = None
         """Why what serves may do so only until this build ends."""
@@ -55,6 +58,19 @@ class Publishing(Selection):
         if self.holder and not journal.judging:
             self._examine_again(self.holder)
         self._same_build = journal.judging and self.holder is not None
+
+    def _limits(self, module: str) -> GateSettings:
+        """An encoder and its steps may together change only the allowed share of outputs."""
+        current, limits = self._current(), self._journal.job.settings.gate
+        engine = current.engine(current.published)
+        kept = [
+            route.figures.get("same_sequences", 1.0)
+            for route in (engine.routes if engine else ())
+            if route.signature.module != module
+            and steps_of(route.signature.module) == steps_of(module)
+        ]
+        least = min(1.0, limits.min_same_sequences + (1 - min(kept, default=1.0)))
+        return limits.model_copy(update={"min_same_sequences": least})
 
     def _load(self, route: Route, folder: Path) -> LoadedRoute:
         return load(route, folder, self.samples, self._journal)
@@ -95,9 +111,11 @@ class Publishing(Selection):
         """Whether what serves is still to be decided under today's rules."""
         return self.holder is not None and self.holder.route.gated < RULES
 
+    def _current(self) -> Current:
+        return (self._journal.store.current() or Current()).seen_by(self._journal.job.hardware)
+
     def _in_store(self) -> Route | None:
-        current = self._journal.store.current() or Current()
-        return current.seen_by(self._journal.job.hardware).route(self.samples.signature.id)
+        return self._current().route(self.samples.signature.id)
 
     def _load_serving(self, route: Route) -> LoadedRoute | None:
         try:

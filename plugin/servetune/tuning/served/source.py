@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +36,7 @@ from servetune.versions import TRY_NEWER_TORCH, traces, zip_equal
 
 _CALIBRATION_ROWS = _SURVEYED = 256
 _WORTH_PACKING = 0.8
+_FEW_LINES = 64
 _TRIAL_BYTES = {"cpu": 2**30, "cuda": 4 * 2**30}  # besides the weights
 
 
@@ -66,6 +68,17 @@ class ModuleSource(ModelSource):
         each = _TRIAL_BYTES[self.device.type] + 8 * job.weight_bytes
         at_once = min(threads, free // 2 // each)
         return ThreadPoolExecutor(at_once) if at_once > 0 and self.threads > 1 else None
+
+    @property
+    def has_few_lines(self) -> bool:
+        """Each token is a line, and so is each vector of floats."""
+        mix, inputs = self._samples.mix(), self._samples.calls[0].inputs
+        ends = [-1 if tensor.is_floating_point() else None for tensor in inputs]
+        lines = sum(
+            share * max(math.prod(shape[:end]) for shape, end in zip_equal(shapes, ends))
+            for shapes, share in mix.items()
+        )
+        return lines <= _FEW_LINES * sum(mix.values())
 
     @property
     def module(self) -> torch.nn.Module:
