@@ -8,6 +8,7 @@ from servetune.control import operations
 from servetune.control.bake import bake
 from servetune.errors import Conflict
 from servetune.hosts.torchserve.archives import make_archive, wrap_archive
+from servetune.serving import probation
 from servetune.store.baked import FOLDER
 
 
@@ -103,6 +104,19 @@ def test_elsewhere_it_serves_once_live_calls_have_checked_it(
         worker.order(operations.rollback, others=[second])
         see_through(worker)
         assert worker.check() == "original"
+
+
+@pytest.mark.parametrize(("least", "serves"), [(0.91, True), (0.95, False)])
+def test_greedy_outputs_count_as_its_build_found_them(baked, monkeypatch, least, serves):
+    def verdict(check, usual=probation._Trial._verdict):
+        check.loaded.take(check.loaded.route.but(figures={"same_sequences": 0.92}))
+        return usual(check)
+
+    monkeypatch.setattr(probation._Trial, "_verdict", verdict)
+    worker = baked(mode="frozen", gate={"min_same_sequences": least})
+    see_through(worker)
+    assert (worker.check() != "original") == serves
+    assert serves or "greedy outputs" in worker.status()["why"]
 
 
 def test_one_that_another_release_runs_wrongly_never_serves(baked, monkeypatch):

@@ -36,11 +36,19 @@ def test_the_share_of_greedy_outputs_that_it_changes_is_bounded(listening, least
     assert (found["figures"]["same_sequences"] > least) == (verdict == "pass")
 
 
-def test_it_is_refused_if_the_decoder_cannot_be_run(listening, monkeypatch):
-    monkeypatch.setattr(Decoder, "greedy", lambda *_: {}["a user's text"])
-    found = candidates(listening(0.1).build())["int8-smoothed"]
-    assert found["verdict"] == "refuse" and "generate raises KeyError" in found["reason"]
-    assert "user's text" not in found["reason"]
+@pytest.mark.parametrize(
+    ("greedy", "reason"),
+    [
+        (lambda *_: {}["a user's text"], "states alone (KeyError"),
+        (lambda *_: [2, 7, 7, 7, 1], "too alike"),
+        (lambda _, states, inputs: [int(inputs[0].sum() + inputs[1].sum())], "too short"),
+    ],
+)
+def test_it_is_not_quantized_if_the_decoder_cannot_judge(listening, monkeypatch, greedy, reason):
+    monkeypatch.setattr(Decoder, "greedy", greedy)
+    status = listening(0.1).build()
+    assert status["engine"] is None and list(candidates(status)) == ["all but fp32"]
+    assert reason in status["why"] and "user's text" not in status["why"]
 
 
 def test_the_steps_may_change_only_what_the_encoder_has_left(listening, monkeypatch):

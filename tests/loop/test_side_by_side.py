@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from servetune.errors import explained
 from servetune.tuning.judging import race
 from servetune.tuning.served import maker, source
 from servetune.tuning.source import ModelSource
@@ -51,3 +52,15 @@ def test_with_nothing_to_spare_they_take_turns(rig, monkeypatch, apart, lack):
         monkeypatch.setattr(source, "free_memory", lambda: 2**30)
     rig("Smooth", build_threads=1 if lack == "threads" else 3, threads=1).tune()
     assert apart == {"fp32": False}
+
+
+def test_an_error_in_another_thread_quotes_no_sample(rig, monkeypatch, apart):
+    def order(*_, **__):
+        with explained("Calibration failed", "Check it."):
+            raise ValueError("token 4711")
+
+    monkeypatch.setattr(ModelSource, "order", order)
+    worker = rig("Smooth", build_threads=3, threads=1)
+    worker.send()
+    why = worker.build()["why"]
+    assert "Calibration failed" in why and "4711" not in why

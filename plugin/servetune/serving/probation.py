@@ -155,16 +155,21 @@ class _Trial:
 
     def _verdict(self) -> Verdict:
         """It has passed this very gate before, so it is enough to be as accurate as it was then."""
-        evidence, route = self._evidence, self.loaded.route
+        evidence, route, gate = self._evidence, self.loaded.route, self._settings.gate
         lossless = route.precision == "fp32" and not route.signature.autocast
-        verdict = judge(evidence, self._settings.gate, lossless=lossless)
+        verdict = judge(evidence, gate, lossless=lossless)
         if verdict.outcome == "refuse":
             return verdict
         if evidence.rows < _FEWEST_ROWS:
             return verdict._replace(outcome="undecided")
         distance = max((tally.mean for tally in evidence.distances()), default=float("inf"))
-        if self._same_gate and distance <= max(_AS_ACCURATE * route.distance, _ROUNDING):
+        as_accurate = distance <= max(_AS_ACCURATE * route.distance, _ROUNDING)
+        if self._same_gate and as_accurate:
             return verdict._replace(outcome="pass")
+        kept = route.figures.get("same_sequences")
+        if kept is not None and not (as_accurate and kept >= gate.min_same_sequences):
+            reason = "only a build can show that it keeps enough greedy outputs here"
+            return verdict._replace(outcome="refuse", reason=reason)
         if verdict.outcome == "undecided" and evidence.rows >= 2 * DECISIVE_ROWS:
             return verdict._replace(outcome="refuse")
         return verdict

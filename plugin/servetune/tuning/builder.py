@@ -181,7 +181,8 @@ def _tune(
     original = Original(modules[signature.module], signature, torch.device(job.device))
     samples = Recording(original, traffic, task, job)
     if signature.module.endswith(ENCODER):
-        samples.decoder = Decoder(modules[signature.module.removesuffix(ENCODER)], samples.steps)
+        generator = modules[signature.module.removesuffix(ENCODER)]
+        samples.decoder = Decoder(generator, signature.names, samples.steps)
     attempt = judge_again(samples, journal) if journal.judging else tune(samples, journal, work)
     journal.conclude(task.signature, attempt.but(since=task.since, only_since=task.only_since))
 

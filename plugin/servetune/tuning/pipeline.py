@@ -87,20 +87,37 @@ class Pipeline:
         self._min_speedup = settings.min_speedup
         self._tried: list[_Tried] = []
         self._makers: dict[Maker, list[Recipe]] = {}
-        for maker in makers:
-            self._makers[maker] = maker.backend.candidates(source, self._wanted)
-            own = (recipe for owner, recipe in self._recipes() if owner is maker)
-            certain = [r for r in own if not (r.impossible or maker.obstacle or r.unless)]
-            for recipe in certain:
+        self._later: dict[tuple[Maker, Recipe], int] = {}
+        """Builds to begin once the first candidate has been judged, each among so many."""
+        try:
+            for maker in makers:
+                self._makers[maker] = maker.backend.candidates(source, self._wanted)
+                self._start(maker)
+        except BaseException:
+            self._finish()
+            raise
+
+    def _start(self, maker: Maker) -> None:
+        """Calibrating holds up a race, and on the CPU no engine serves before the first one."""
+        own = (recipe for owner, recipe in self._recipes() if owner is maker)
+        certain = [r for r in own if not (r.impossible or maker.obstacle or r.unless)]
+        for recipe in certain:
+            if recipe.calibrated and self._source.device.type == "cpu":
+                self._later[maker, recipe] = len(certain)
+            else:
                 maker.start(recipe, len(certain))
+
+    def _finish(self) -> None:
+        """From the end of the queue, which would else move up while one is waited for."""
+        for maker in reversed(self._makers):
+            maker.finish()
 
     def run(self, others: Collection[Backend] = ()) -> None:
         """The selection then holds the result. The `others` have had their turn, or will."""
         try:
             self._run(others)
         finally:
-            for maker in self._makers:
-                maker.finish()
+            self._finish()
 
     def _run(self, others: Collection[Backend]) -> None:
         selection = self._selection
@@ -114,6 +131,10 @@ class Pipeline:
                 selection.report(recipe.label, recipe.precision, "skipped", reason)
             else:
                 self._try(maker, recipe)
+                later, self._later = self._later, {}
+                for (owner, waiting), among in later.items():
+                    if (owner, waiting) != (maker, recipe):
+                        owner.start(waiting, among)
         for precision in self._wanted:
             able = [name for name in backends.DEVICES if precision in backends.get(name).precisions]
             if all(b.name not in able for b in (*others, *(m.backend for m in self._makers))):

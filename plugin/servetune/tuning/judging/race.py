@@ -133,9 +133,10 @@ class Race:
         self._run(self._length)
 
     def _run(self, rounds: int) -> None:
+        third = max(_FIRST_ROUNDS, math.ceil(self._length / 3))
         for _ in range(rounds):
             self._rounds.append(self._round(len(self._rounds)))
-            if len(self._contenders) > 2 and len(self._rounds) == math.ceil(self._length / 3):
+            if len(self._contenders) > 2 and len(self._rounds) == third:
                 ms = _quick(np.array(self._rounds), 0)
                 if ms[:, 0].sum() > _OUTCLASSED * ms[:, 1:].sum(axis=0).max():
                     self._retired = ms[:, 0]

@@ -84,8 +84,8 @@ class Selection(ABC):
         if not self._settings.min_speedup or (share := 1 / (1 + self._rest)) > WORTH_ACCURACY:
             return None
         return (
-            f"the original takes {share:.0%} of the handler's time, and an engine must save "
-            f"{WORTH_ACCURACY:.0%} (min_speedup: 0 turns this rule off)"
+            f"Nothing was built: the module takes {share:.1%} of the handler's time, and an engine "
+            f"must save {WORTH_ACCURACY:.0%} of it. servetune.min_speedup: 0 turns this rule off."
         )
 
     def report(
@@ -257,6 +257,8 @@ class Selection(ABC):
             return "undecided", waiting.strip()
         if self.holder:
             return "kept", "No candidate of the last build did better."
+        if reason := self.too_small():
+            return "refused", reason
         tried = [report for report in self.reports if report.verdict != "skipped"]
         order = "pass", "undecided", "refuse", "failed", "skipped"
         best = min(tried or self.reports, key=lambda r: order.index(r.verdict), default=None)

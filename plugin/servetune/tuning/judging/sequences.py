@@ -11,9 +11,11 @@ from torch import Tensor
 from servetune.accuracy.evidence import Evidence
 from servetune.accuracy.verdict import DECISIVE_ROWS, DECISIVE_SEQUENCES, Verdict
 from servetune.backends.runner import Declined
+from servetune.errors import one_line
 from servetune.model import structure
 from servetune.model.answers import rows_first
 from servetune.model.decoding import DecodingStep
+from servetune.model.memory import is_out_of_memory
 from servetune.model.route import LoadedRoute
 from servetune.tuning.original.decoder import Decoder
 from servetune.tuning.original.module import Original
@@ -23,6 +25,7 @@ _FEWEST = 8
 # Longer ones would reach past the usual end, where a text repeats itself and nothing changes it.
 _CONTINUATION = 4
 _MOST = 4 * DECISIVE_SEQUENCES
+_SHORTEST = 1 / 3  # of the usual output
 
 
 def add_sequences(
@@ -49,7 +52,7 @@ def add_sequences(
         # A recorded step lies anywhere in its sequence, so steps are joined into usual runs.
         kept = map(all, zip(*[tokens] * max(1, round(samples.steps))))
     elif samples.decoder:
-        kept = _decoded(samples, original, samples.decoder, route, evidence, starts)
+        kept = _decoded(samples, samples.decoder, route, starts)
     else:
         return
     tally = evidence.sequences()
@@ -81,31 +84,39 @@ def _starts(samples: Samples, judged: set[int]) -> Iterator[_Start]:
                 yield _Start(call, row)
 
 
+def why_unjudged(samples: Samples, decoder: Decoder) -> str | None:
+    """Why the decoder's outputs would say nothing of an encoder's engine."""
+    starts = itertools.islice(_starts(samples, set()), _FEWEST)
+    try:
+        outputs = [tokens for start in starts if (tokens := _expected(samples, decoder, start))]
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return f"the gate needs generate to run on the encoder's states alone ({one_line(error)})"
+    is_short = sum(map(len, outputs)) < _SHORTEST * samples.steps * len(outputs)
+    if is_short or len(set(map(tuple, outputs))) < 2:
+        return "without your prompt, the decoder's outputs are too short or too alike to judge by"
+    return None
+
+
 def _decoded(
-    samples: Samples,
-    original: Original,
-    decoder: Decoder,
-    route: LoadedRoute,
-    evidence: Evidence,
-    starts: Iterable[_Start],
+    samples: Samples, decoder: Decoder, route: LoadedRoute, starts: Iterable[_Start]
 ) -> Iterator[bool]:
     """Whether the decoder makes the same of an encoder's engine as of the encoder."""
     for start in starts:
         try:
-            found = route(samples.on_device(start.inputs))[0]
+            states = route(samples.on_device(start.inputs))[0]
         except Declined:
             continue
-        if not (outputs := samples.reference(start.call)):
-            continue
-        mask = structure.build(original.arguments, iter(start.inputs))[1].get("attention_mask")
-        try:
-            if (key := start.call.hashes[start.row]) not in decoder.expected:
-                decoder.expected[key] = decoder.greedy(outputs[0][start.row][None], mask)
-            yield decoder.greedy(found, mask) == decoder.expected[key]
-        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            kind = type(error).__name__  # its text may quote a user's input
-            evidence.fault = f"it cannot be judged, since generate raises {kind} on states alone"
-            return
+        if expected := _expected(samples, decoder, start):
+            yield decoder.greedy(states, start.inputs) == expected
+
+
+def _expected(samples: Samples, decoder: Decoder, start: _Start) -> list[int]:
+    key = start.call.hashes[start.row]
+    if key not in decoder.expected and (outputs := samples.reference(start.call)):
+        decoder.expected[key] = decoder.greedy(outputs[0][start.row][None], start.inputs)
+    return decoder.expected.get(key, [])
 
 
 def _continued(

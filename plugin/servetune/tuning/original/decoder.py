@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _LONGEST = 2  # times the usual output
+_MOST_TOKENS = 400  # Whisper has 448 positions
 
 
 class Decoder:
-    def __init__(self, model: Any, steps: float) -> None:
-        """`steps` is how many the usual output takes."""
-        self._model, self._tokens = model, 1 + math.ceil(_LONGEST * steps)
+    def __init__(self, model: Any, names: Sequence[str], steps: float) -> None:
+        """The `names` are of the encoder's inputs. `steps` is how many the usual output takes."""
+        self._model, self._names = model, names
+        self._tokens = min(1 + math.ceil(_LONGEST * steps), _MOST_TOKENS)
         self.expected: dict[int, list[int]] = {}
         """By a row's hash, the output for the original encoder's states."""
 
-    def greedy(self, states: Tensor, mask: Tensor | None) -> list[int]:
+    def greedy(self, states: Tensor, inputs: Sequence[Tensor]) -> list[int]:
         """For one row, from the model's own start: no sample has the caller's prompt."""
         from transformers.modeling_outputs import BaseModelOutput
 
-        model = self._model
+        model, mask = self._model, dict(zip(self._names, inputs)).get("attention_mask")
         states = states.to(model.device, model.dtype)
         with torch.no_grad():
             tokens = model.generate(

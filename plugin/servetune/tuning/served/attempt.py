@@ -19,6 +19,7 @@ from servetune.traffic.counts import class_shares
 from servetune.traffic.drift import OUTSIDE_PROFILES, OUTSIDE_RANGE, Window
 from servetune.tuning.job.journal import Journal
 from servetune.tuning.judging.gate import Exam
+from servetune.tuning.judging.sequences import why_unjudged
 from servetune.tuning.original.recording import Recording
 from servetune.tuning.pipeline import Maker, Pipeline
 from servetune.tuning.served.by_size import pair_up
@@ -45,7 +46,8 @@ def tune(samples: Recording, journal: Journal, work: Path) -> Attempt:
         return earlier.but(outcome="kept", reason="It has passed this release's gate.", scarce=None)
 
     source = ModuleSource(samples, journal, work)
-    _search(source, samples, journal, selection)
+    if not selection.too_small():
+        _search(source, samples, journal, selection)
     pair_up(selection, journal, work)
     selection.dismiss_incumbent()
     outcome, reason = selection.result()
@@ -79,8 +81,12 @@ def _search(
     if lack := default.unavailable():
         journal.store.note(f"This build goes without {default.name}. {lack.what} {lack.remedy}")
     make = partial(ServedMaker, source=source, samples=samples, journal=journal)
-    if reason := selection.too_small():
-        selection.report("whole", "", "skipped", reason, too_slow=True)
+    if samples.decoder and (why := why_unjudged(samples, samples.decoder)):
+        selection.report("all but fp32", "", "skipped", why)
+        usable = [backend for backend in usable if "fp32" in backend.precisions]
+        if "fp32" in (settings.precisions or ["fp32"]):
+            exact = settings.model_copy(update={"precisions": ("fp32",)})
+            _compete(usable, make, source, selection, exact)
         return
     try:
         _compete(usable, make, source, selection, settings)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import logging
 import tempfile
 from collections import Counter
@@ -98,7 +99,9 @@ class ServedMaker(Maker):
         pool = self._source.trials if self.backend.builds_apart() else None
         if pool and recipe.label not in self._started:
             route = self._route(recipe, recipe.label, self.padding)
-            self._started[recipe.label] = pool.submit(self._build, recipe, route, among)
+            context = contextvars.copy_context()  # which keeps the samples out of its errors
+            build = pool.submit(context.run, self._build, recipe, route, among)
+            self._started[recipe.label] = build
 
     def finish(self) -> None:
         wait([build for build in self._started.values() if not build.cancel()])
