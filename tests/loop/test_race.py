@@ -47,11 +47,18 @@ def test_a_call_that_an_engine_declines_costs_it_the_originals_time(monkeypatch)
 def test_contenders_take_turns_at_going_first_with_the_workers_threads(monkeypatch):
     track, usual = Track(monkeypatch, [1] * 8), torch.get_num_threads()
     race.Race(track.samples, [track.contender("a", 3), track.contender("b", 3)], usual + 1)
-    names, threads = zip_equal(*track.runs)
-    laps = [names[start : start + 3] for start in range(0, len(names), 3)]
+    names, threads = zip_equal(*track.runs[6:])  # after the two laps of one call
+    laps = [names[start : start + 96 : 32] for start in range(0, len(names), 96)]
     assert all(sorted(lap) == ["a", "b", "original"] for lap in laps)
-    assert min(Counter(lap[0] for lap in laps)[name] for name in laps[0]) > 0.3 * len(laps)
+    assert min(Counter(lap[0] for lap in laps)[name] for name in laps[0]) > 0.25 * len(laps)
     assert set(threads) == {usual + 1} and torch.get_num_threads() == usual
+
+
+def test_an_engine_is_timed_with_its_own_weights_in_cache(monkeypatch):
+    track = Track(monkeypatch, [1] * 8)
+    track.disturbance = lambda: 5 * (len({name for name, _ in track.runs[-2:]}) > 1)
+    running = race.Race(track.samples, [track.contender("a", 1), track.contender("b", 1.2)], 1)
+    assert running.results()[:, 0] == pytest.approx([4, 1, 1.2])
 
 
 @pytest.mark.parametrize("seed", range(3))

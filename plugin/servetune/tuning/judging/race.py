@@ -142,6 +142,7 @@ class Race:
                     self._retired = ms[:, 0]
 
     def _round(self, turn: int) -> np.ndarray:
+        """Each makes all its calls in a row: a worker too has one engine's weights in cache."""
         contenders, running = self._contenders, list(range(len(self._contenders)))
         times = np.empty((len(self._calls), len(contenders)))
         if self._retired is not None:
@@ -149,10 +150,9 @@ class Race:
         usual = torch.get_num_threads()
         torch.set_num_threads(self._threads)
         try:
-            for index, inputs in enumerate(self._calls):
-                for place in range(len(running)):
-                    which = running[(place + turn + index) % len(running)]
-                    times[index, which] = stopwatch(contenders[which], inputs)
+            for which in np.roll(running, turn):
+                for index in np.roll(range(len(self._calls)), turn):
+                    times[index, which] = stopwatch(contenders[which], self._calls[index])
         finally:
             torch.set_num_threads(usual)
         return times
