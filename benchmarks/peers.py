@@ -15,7 +15,7 @@ from onnxruntime import quantization
 
 from servetune import CalibrationSet, Profile
 from servetune.backends.onnx.graph import copy_model
-from servetune.backends.onnx.quantizing import saturates
+from servetune.backends.onnx.session import saturates
 from servetune.backends.wrapping import open_runner
 from servetune.model.structure import to_numpy
 from servetune.versions import zip_equal

@@ -1,5 +1,6 @@
 """The graphs that each backend writes, run in ONNX Runtime on the CPU."""
 
+import contextlib
 import os
 import sys
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ from onnx import TensorProto, numpy_helper
 from library import toys
 from library.toys import FLOAT, node
 from servetune import CalibrationSet, ServeTuneError, backends, build_engine, collect_ranges
-from servetune.backends.onnx import graph
+from servetune.backends.onnx import graph, session
 from servetune.backends.onnx import quantizing as onnxruntime
 from servetune.backends.onnx.session import Session
 from servetune.backends.tensorrt import convert as tensorrt
@@ -273,3 +274,14 @@ def test_a_model_over_2_gb(tmp_path, out):
     assert graph.data_file(out).stat().st_size > 2**31
     tensorrt.convert(model, out, "int8", ranges=collect_ranges(model, batches))
     assert toys.error(model, out, batches[0], optimize=False) < TOLERANCE["int8"]
+
+
+@pytest.mark.parametrize("overflows", [False, True])
+def test_a_session_takes_the_slow_exact_kernels_only_where_the_usual_ones_overflow(
+    monkeypatch, overflows
+):
+    monkeypatch.setattr(session, "saturates", lambda: overflows)
+    monkeypatch.setattr(session.onnxruntime, "InferenceSession", lambda _, options, __: options)
+    options = session.open_session("model.onnx", 1)
+    with contextlib.nullcontext() if overflows else pytest.raises(RuntimeError):
+        assert options.get_session_config_entry("session.x64quantprecision") == "1"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from servetune.backends.onnx.quantizing import saturates
+from servetune.backends.onnx.session import saturates
 from servetune.store.samples import decode_sample
 from support import traps
 from support.rig import candidates, only, timed

@@ -18,7 +18,7 @@ from servetune.accuracy.rules import Rule
 from servetune.backends.interface import Backend, Order, Recipe
 from servetune.backends.onnx.graph import Feed
 from servetune.backends.onnx.joining import join_products
-from servetune.backends.onnx.quantizing import saturates
+from servetune.backends.onnx.session import saturates
 from servetune.backends.onnx.simplify import simplify
 from servetune.errors import ServeTuneError
 from servetune.tuning.calibration.levelling import balance, smooth

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto
 from onnxruntime.quantization import CalibrationMethod, QuantizationMode, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
@@ -20,6 +18,7 @@ from onnxruntime.quantization.quant_utils import add_infer_metadata
 from servetune.backends.onnx import graph
 from servetune.backends.onnx.editing import Editor, editing
 from servetune.backends.onnx.graph import Ranges
+from servetune.backends.onnx.session import saturates
 from servetune.backends.onnx.weights import (
     array,
     has_range,
@@ -70,27 +69,6 @@ def convert(
         model = quantizer.model.model
         del model.graph.value_info[:], quantizer
     graph.save_model(model, target)
-
-
-@functools.cache
-def saturates() -> bool:
-    """Whether this CPU sums pairs of UINT8 x INT8 products in 16 bits, as x86 without VNNI does."""
-    size = 64
-    product = helper.make_graph(
-        [helper.make_node("MatMulInteger", ["a", "b"], ["c"])],
-        "probe",
-        [helper.make_tensor_value_info("a", TensorProto.UINT8, [size, size])],
-        [helper.make_tensor_value_info("c", TensorProto.INT32, [size, size])],
-        [numpy_helper.from_array(np.full((size, size), 127, np.int8), "b")],
-    )
-    model = helper.make_model(product, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
-    (sums,) = session.run(None, {"a": np.full((size, size), 255, np.uint8)})
-    return bool((sums != size * 255 * 127).any())
 
 
 def _dynamic(model: ModelProto, keep_float: Collection[str]) -> ONNXQuantizer:

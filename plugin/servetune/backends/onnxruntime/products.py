@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from servetune.backends.onnx.editing import Editor
-from servetune.backends.onnx.quantizing import saturates
+from servetune.backends.onnx.session import saturates
 from servetune.backends.onnx.weights import array
 
 Product = Callable[[ir.Value, ir.Value, bool], ir.Value]
