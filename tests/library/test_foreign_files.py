@@ -21,8 +21,7 @@ def test_an_old_opset_is_converted_for_int8(tmp_path, opset, calibrated):
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
 def test_candidates_that_cannot_quantize_a_dtype_name_it(tmp_path, backend):
-    source = SimpleNamespace(
-        graph=toys.mlp(tmp_path / "m.onnx", dtype=np.float16, has_few_lines=False)
-    )
+    graph = toys.mlp(tmp_path / "m.onnx", dtype=np.float16)
+    source = SimpleNamespace(graph=graph, has_few_lines=False)
     (recipe,) = (r for r in backends.get(backend).candidates(source, ()) if r.quantized)
     assert "float16" in recipe.impossible and ".float()" in recipe.impossible
