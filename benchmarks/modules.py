@@ -58,20 +58,23 @@ class Bench(Worker):
         self.timed = self.calls[1 :: (len(self.calls) // count) | 1][:count]
         self.contenders[OURS] = self.tuned
         plain = copy.deepcopy(self.tuner.interceptors[0].module)  # a copy is not tuned
-        found, graphs = self.contenders, self.on_gpu and self.workload.traffic != "lengths"
+        found, recurring = self.contenders, self.workload.traffic != "lengths"
         found["eager"] = peers.eager(plain)
-        for name, freezing in (("torch.compile", False), ("torch.compile, frozen", True)):
-            found[name] = peers.compiled(plain, self.on_gpu, freezing, graphs)
-            with torch._inductor.config.patch(freezing=freezing):  # Dynamo reads it too
-                for call in self.timed * (3 if self.on_gpu else 1):
-                    found[name](call)
-        if graphs or not self.on_gpu:  # TensorRT would need a graph for each length
+        if recurring or not self.on_gpu:  # there, each peer would compile for each length
+            self._add_compiled_peers(plain)
             self._add_exported_peers()
         self.adopt()
-        for call in self.timed * (10 if graphs else 1):  # frequent shapes earn their graphs
+        for call in self.timed * (10 if self.on_gpu and recurring else 1):  # they earn graphs
             found[OURS](call)
         time.sleep(5 if self.on_gpu else 0)
         self.status = model_status(NAME)
+
+    def _add_compiled_peers(self, plain: torch.nn.Module) -> None:
+        for name, freezing in (("torch.compile", False), ("torch.compile, frozen", True)):
+            peer = self.contenders[name] = peers.compiled(plain, self.on_gpu, freezing)
+            with torch._inductor.config.patch(freezing=freezing):  # Dynamo reads it too
+                for call in self.timed * (3 if self.on_gpu else 1):
+                    peer(call)
 
     def _add_exported_peers(self) -> None:
         found = self.contenders

@@ -28,9 +28,9 @@ def eager(module: torch.nn.Module) -> Peer:
     return lambda inputs: list(module(**inputs).values())
 
 
-def compiled(module: torch.nn.Module, on_gpu: bool, freezing: bool, graphs: bool) -> Peer:
+def compiled(module: torch.nn.Module, on_gpu: bool, freezing: bool) -> Peer:
     """With `freezing`, the weights are constants of the compiled code."""
-    own, options = copy.deepcopy(module), {"freezing": freezing, "triton.cudagraphs": graphs}
+    own, options = copy.deepcopy(module), {"freezing": freezing, "triton.cudagraphs": on_gpu}
     if not on_gpu:
         return eager(torch.compile(own, options=options))
     half = torch.compile(own.half(), options=options)

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -72,7 +73,13 @@ def _settled(home: Path, timeout: float) -> dict[str, Any]:
         time.sleep(0.5)
 
 
-def run(row: Row, material: Material, folder: Path, timeout: float) -> dict[str, Any]:
+def run(
+    row: Row,
+    material: Material,
+    folder: Path,
+    timeout: float,
+    when_ready: Callable[[], Any] = nullcontext,
+) -> dict[str, Any]:
     """Send the traffic, wait for the builder, then compare with the unwrapped archive on more."""
     store, home = folder / "store", folder / "home"
     store.mkdir()
@@ -105,9 +112,10 @@ def run(row: Row, material: Material, folder: Path, timeout: float) -> dict[str,
                 break
         builds = len(status["builds"])
         expected, found = [], []
-        for start in range(0, len(compared), _BLOCK):  # in turns, since they are timed too
-            expected += send("plain", compared[start : start + _BLOCK])
-            found += send("tuned", compared[start : start + _BLOCK])
+        with when_ready():
+            for start in range(0, len(compared), _BLOCK):  # in turns, since they are timed too
+                expected += send("plain", compared[start : start + _BLOCK])
+                found += send("tuned", compared[start : start + _BLOCK])
         errors = [[(r.status, r.body) for r in send(model, row.rejected)] for model in models]
         time.sleep(1 if row.tuned else _PATIENCE + 1)
         status = model_status("tuned", home)
@@ -135,6 +143,7 @@ def run(row: Row, material: Material, folder: Path, timeout: float) -> dict[str,
         "engine": engine and {key: engine[key] for key in ("label", "speedup", "figures")},
         "rows": engine and engine["routes"][0]["rows"],
         "request_speedup": float(before / after),
+        "request_ms": [1e3 * float(before), 1e3 * float(after)],
         "why": status["why"],
         "difference": float(np.median(differences)),
         "same": sum(a.body == b.body for a, b in zip_equal(expected, found)),
