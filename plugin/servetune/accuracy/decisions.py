@@ -7,7 +7,7 @@ the distance from the threshold as margin. Margins are in logits.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -122,6 +122,18 @@ def narrowest(rule: Rule, scores: np.ndarray) -> list[tuple[str, float, list[int
             outcomes = np.concatenate([outcomes, 2 * np.flatnonzero(~on.all(axis=0))])
         found.append((label_reading(rule), float(np.abs(logits).min()), outcomes.tolist()))
     return found
+
+
+def close_lines(rule: Rule, scores: np.ndarray, errors: Mapping[str, float]) -> np.ndarray:
+    """Whether each line of a matrix of scores has a margin within its reading's error."""
+    close = np.zeros(len(scores), bool)
+    if rule.picks_class and scores.shape[1] > 1:
+        lead = _lead(class_logits(rule, scores), scores.argmax(axis=1))
+        close |= lead < errors.get(rule.name, 0)
+    if rule.picks_labels:
+        margins = np.abs(label_logits(rule, scores)).min(axis=1)
+        close |= margins < errors.get(label_reading(rule), 0)
+    return close
 
 
 def _narrowest_of_few(rule: Rule, logits: list[float]) -> list[tuple[str, float, list[int]]]:

@@ -19,7 +19,7 @@ Then = Callable[[list["torch.Tensor"]], Any]
 
 
 class Declined(Exception):
-    """The engine should not answer this call. The only argument is the reason, for counting."""
+    """The engine should not answer this call. The first argument is the reason, for counting."""
 
 
 class CpuEngine(Protocol):

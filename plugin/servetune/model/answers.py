@@ -79,3 +79,8 @@ def load_metric(gate: GateSettings) -> Metric | None:
         remedy = "Add the file to the archive with --extra-files, or for tune() put it on sys.path."
         raise Untunable(what, remedy, "setting", "gate.metric") from error
     return metric
+
+
+def some_rows(tensors: Sequence[Tensor], rows: list[int]) -> list[Tensor]:
+    """Copies, of a batch's tensors. A scalar is for all rows."""
+    return [tensor[rows] if tensor.ndim else tensor for tensor in tensors]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from servetune.accuracy.decisions import narrowest
+from servetune.accuracy.decisions import close_lines, narrowest
 from servetune.accuracy.rules import Rule
 from servetune.store.manifests import Outputs
 from servetune.versions import zip_equal
@@ -80,6 +80,18 @@ class Decisions:
                 if not over_positions:
                     outcomes.append((reading, found))
         return Seen(least, clearance, outcomes)
+
+    def close_rows(self, fetched: Sequence[Tensor | None]) -> list[int]:
+        """Of a batch, those whose clearance is below 1."""
+        mask, rows = fetched[0], set[int]()
+        for (_, rule), tensor in zip_equal(self._rules, fetched[1:]):
+            if tensor is not None and tensor.ndim and rule.kind != "exact":
+                array = tensor.numpy(force=True)
+                numbers = np.indices(array.shape, sparse=True)[0]
+                owners = _lines(rule, np.broadcast_to(numbers, array.shape), mask).max(axis=1)
+                close = close_lines(rule, _lines(rule, array, mask), self._errors)
+                rows.update(map(int, owners[close]))
+        return sorted(rows)
 
 
 def _lines(rule: Rule, array: np.ndarray, mask: Tensor | None) -> np.ndarray:

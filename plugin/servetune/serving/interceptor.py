@@ -57,6 +57,8 @@ class _Miss(NamedTuple):
     """Copies, if the call is to be recorded: the original may change its arguments."""
     draw: float
     weight: float
+    result: Any = None
+    """If the original has answered the close rows of a batch, and the engine the others."""
 
 
 class Interceptor:
@@ -163,7 +165,7 @@ class Interceptor:
         except Exception as error:  # noqa: BLE001 - tuning never fails a request
             self._board.faults.note("routing", error)
 
-        result = original(*args, **kwargs)
+        result = original(*args, **kwargs) if miss is None or miss.result is None else miss.result
 
         if miss is not None:
             miss.state.engine_errors += miss.reason is ENGINE_ERROR
@@ -257,13 +259,15 @@ class Interceptor:
         state.counts[shapes] += 1
         draw = self._random()
         wanted = draw >= state.least_draw or state.counts[shapes] == 1
-        live, reason, weight = state.live, NO_ENGINE, 1.0
+        live, reason, weight, mended = state.live, NO_ENGINE, 1.0, None
         if live is not None:
             try:
                 result = self._serve(state, live, tensors, shapes, draw, wanted)
             except Declined as declined:
                 reason = declined.args[0]
-                if reason is not CLOSE_CALL:
+                if reason is CLOSE_CALL:
+                    mended = declined.args[1]
+                else:
                     forced = state.forced_misses > 0
                     draw, weight = (math.inf, 1.0) if forced else (draw, _MISS_WEIGHT)
                     state.forced_misses -= 1
@@ -282,8 +286,10 @@ class Interceptor:
             state.fallbacks[changed] += 1
             return _Miss(state, changed, [], draw, 0.0)  # its answer would mislead the builder
         state.fallbacks[reason] += 1
+        if live and mended is not None and request.announce:
+            request.announce(live.engine)
         wanted = (wanted or not state.probes) and state.has_room
-        return _Miss(state, reason, copies(tensors) if wanted else [], draw, weight)
+        return _Miss(state, reason, copies(tensors) if wanted else [], draw, weight, mended)
 
     def _serve(
         self,
@@ -310,18 +316,14 @@ class Interceptor:
             if shadow_draw < shadow_share:
                 shadow = capture(copies(inputs), copies(outputs))
             fetched = decisions.fetch(inputs, outputs) if decisions else None
-            given = outputs
-            if torch.is_grad_enabled():
-                kept = copies(inputs)
-                given = differentiable(outputs, self._parameters, lambda: state.replay(kept)[1])
-            return build(live.result, iter(given)), outputs, fetched
+            return self._result(state, live, inputs, outputs), outputs, fetched
 
         result, outputs, fetched = live.loaded.run(inputs, shapes, deliver)
         seen, weight = None, 1.0
         if fetched:
             seen = decisions.read(fetched)
             if state.close_calls and state.close_calls.takes(seen.clearance):
-                raise Declined(CLOSE_CALL)
+                raise Declined(CLOSE_CALL, self._mended(state, live, inputs, outputs, fetched))
             weight = state.weigh(seen)
         if weight > 1 and (sample or (state.has_room and state.wants(draw, weight))):
             sample = (sample or capture(copies(inputs), [], None, draw))._replace(weight=weight)
@@ -334,3 +336,27 @@ class Interceptor:
         if shadow:
             state.shadows.append((live, shadow))
         return result
+
+    def _result(
+        self, state: SignatureState, live: Live, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> Any:
+        if torch.is_grad_enabled():
+            kept = copies(inputs)
+            outputs = differentiable(outputs, self._parameters, lambda: state.replay(kept)[1])
+        return build(live.result, iter(outputs))
+
+    def _mended(
+        self,
+        state: SignatureState,
+        live: Live,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        fetched: list[Tensor | None],
+    ) -> Any:
+        """A close call's result with the original's close rows. None if it must go whole."""
+        with self._board.faults.border("answering close rows"):
+            if live.loaded.route.rows_apart:
+                rows = live.loaded.decisions.close_rows(fetched)
+                if mended := state.replay_rows(rows, inputs, outputs):
+                    return self._result(state, live, inputs, mended)
+        return None

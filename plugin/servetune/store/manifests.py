@@ -99,6 +99,8 @@ class Route(Data):
     """From the original's answers: the mean over the gate's rows, for the worst output."""
     close_share: float = 0.0
     """Of the gate's calls, those with a margin within the error."""
+    rows_apart: bool = False
+    """The original was proved to answer a row alone as it does in a batch."""
     tolerance: float = 0.5
     """The distance from the original that a spot check allows."""
     figures: dict[str, float] = {}

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from servetune.model.answers import some_rows
 from servetune.traffic.layout import shape_class
 from servetune.traffic.rows import is_held_out
 from servetune.tuning.original.samples import Call, Samples
@@ -38,7 +39,7 @@ def take(call: Call, rows: list[int], fixed: bool) -> Sequence[Tensor]:
     """These rows of a call. For a model with a `fixed` batch, they are repeated to fill it."""
     if len(rows) == len(call.hashes):
         return call.inputs
-    taken = [tensor[rows] if tensor.ndim else tensor for tensor in call.inputs]
+    taken = some_rows(call.inputs, rows)
     return tiled(taken, call.shapes) if fixed else taken
 
 

@@ -23,7 +23,7 @@ class Entrant(NamedTuple):
     """Its time a call: the estimate, and then one for each resampling of the race."""
     distance: float = 0.0
     close_share: float = 0.0
-    """Of the calls, those that the original answers after it."""
+    """What the original adds to it for close calls, in units of the original's time."""
 
 
 class Terms(NamedTuple):

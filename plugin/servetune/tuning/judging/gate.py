@@ -138,6 +138,7 @@ class Gate:
             margin_errors=dict(exam.evidence.errors),
             distance=exam.distance() if exam.evidence.rows else 1.0,
             close_share=exam.close_share() if exam.margins else route.close_share,
+            rows_apart=self.samples.row_cost is not None,
         )
 
     def _judge(self, route: LoadedRoute, exam: Exam) -> Verdict:

@@ -214,7 +214,8 @@ class Selection(ABC):
 
         def entrant(route: Route, ms: np.ndarray) -> Entrant:
             close = min(route.close_share, self._settings.close_calls)
-            return Entrant(route.label, ms, route.distance, close)
+            share = (close and self.samples.row_cost) or 1.0
+            return Entrant(route.label, ms, route.distance, close * share)
 
         for extensions in range(_EXTENSIONS, -1, -1):
             original, times, *held = race.results()

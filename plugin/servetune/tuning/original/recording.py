@@ -13,6 +13,8 @@ from servetune.accuracy.rules import check_names
 from servetune.errors import Damaged, ServeTuneError, Untunable
 from servetune.model import structure
 from servetune.model.answers import squash_of
+from servetune.model.decisions import Decisions
+from servetune.model.decoding import DecodingStep
 from servetune.model.generators import steps_of
 from servetune.policy import Job, Task
 from servetune.store.manifests import Outputs
@@ -24,6 +26,7 @@ from servetune.traffic.reservoir import Entry, least_chance
 from servetune.tuning.calibration.screening import IN_TRAFFIC, Screen
 from servetune.tuning.original.hidden_states import hidden_states
 from servetune.tuning.original.module import RANDOM, Original, reproduces
+from servetune.tuning.original.rows_apart import row_cost
 from servetune.tuning.original.samples import Call, Samples
 from servetune.tuning.shapes.resize import tiled
 from servetune.versions import zip_equal
@@ -155,6 +158,13 @@ class Recording(Samples):
             return reproduces(self.original(batch), apart)
         except (RuntimeError, IndexError, ValueError):
             return False
+
+    @functools.cached_property
+    def row_cost(self) -> float | None:
+        """A decoding step's close call is made again as it came."""
+        is_step = isinstance(self.original.module, DecodingStep)
+        has_close_calls = self._settings.close_calls and Decisions(self.outputs)
+        return row_cost(self) if has_close_calls and not is_step else None
 
     def has_room(self, times: float) -> bool:
         """Whether the sample may grow to this many times its size."""

@@ -111,6 +111,11 @@ class Samples:
         """Whether the original itself computes in 16 bits."""
         return bool(self.signature.autocast or {"float16", "bfloat16"} & set(self.outputs.dtypes))
 
+    @property
+    def row_cost(self) -> float | None:
+        """Of the original's time for a batch, one row's. None if a close call must go whole."""
+        return None
+
     def refresh(self) -> None:
         """Take in the calls that have come since, if any can."""
 
