@@ -12,7 +12,14 @@ from servetune.backends.inductor.backend import BACKEND
 from servetune.backends.inductor.lowering import Lowered
 from servetune.backends.inductor.packing import Packing, Seats, rooms
 from servetune.backends.inductor.packing_proof import find_packing
-from servetune.backends.inductor.products import EIGHT, HALF, Choice, unfolded, unfolded_conv1d
+from servetune.backends.inductor.products import (
+    EIGHT,
+    HALF,
+    Choice,
+    quick_gelu,
+    unfolded,
+    unfolded_conv1d,
+)
 from servetune.backends.inductor.program import hides_nothing
 from servetune.backends.inductor.study import Study
 from servetune.errors import ServeTuneError
@@ -37,6 +44,11 @@ class Layers(nn.Module):
 
     def forward(self, x):
         return (self.after(self.second(self.gain * self.first(x).relu()) / self.gain),)
+
+
+class Pixels(Encoder):
+    def forward(self, pixels):
+        return (self.model(pixels).last_hidden_state,)
 
 
 def lowered(module, calls, folder, precision, varying=(0,)):
@@ -107,10 +119,6 @@ def test_an_unfolded_convolution_is_the_same(width, stride, padding, dilation, g
 
 
 def test_a_vision_transformer_needs_no_convolution_and_no_mask(tmp_path):
-    class Pixels(Encoder):
-        def forward(self, pixels):
-            return (self.model(pixels).last_hidden_state,)
-
     module, calls = Pixels("vit", image_size=20, patch_size=8), [(torch.rand(2, 3, 20, 20),)]
     program = Study(order_for(module, calls, tmp_path, varying=(0,))).program
     first, _, attention, *_ = (product.nodes[0] for product in program.products)
@@ -134,6 +142,25 @@ def test_an_activation_that_would_saturate_fp8_shows_as_nan(tmp_path):
 def test_there_is_no_fp8_where_nan_could_be_hidden(tmp_path, after):
     with pytest.raises(ServeTuneError, match="guarded in FP8"):
         lowered(Layers(after), rows(), tmp_path, "fp8")
+
+
+@pytest.mark.parametrize("offset", [0, 1e5])
+def test_with_fp8_the_residual_stream_has_16_bits_unless_it_would_overflow(tmp_path, offset):
+    module, calls = Pixels("vit", image_size=16, patch_size=8), [(torch.rand(2, 3, 16, 16),)]
+    module.model.embeddings.position_embeddings.data[..., 0] += offset
+    study = Study(order_for(module, calls, tmp_path, "fp8", varying=(0,)))
+    choices = study.choices()
+    layers = [choices[product.name] for product in study.program.products if product.is_layer]
+    assert [layer.peak is not None for layer in layers[:4]] == [True, False, True, True]
+    assert [layer.half_stream for layer in layers[:4]] == [not offset, False, not offset, False]
+    (found,), (expected,) = Lowered(study.program, choices).answer(calls[0]), module(*calls[0])
+    assert (found - expected).norm() < 0.1 * expected.norm()
+
+
+def test_the_quick_gelu_is_as_near_as_the_one_with_tanh():
+    x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-6e4, 6e4])])
+    assert (quick_gelu(x) - nn.functional.gelu(x)).abs().max() < 0.0005
+    assert not quick_gelu(torch.tensor([-torch.inf, torch.inf, torch.nan])).isfinite().any()
 
 
 def test_a_product_that_would_overflow_stays_in_fp32(tmp_path):

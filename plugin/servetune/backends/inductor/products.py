@@ -24,6 +24,8 @@ class Choice(NamedTuple):
     """Of a layer's input, if that and its weights are to have eight bits."""
     unfolded: bool = False
     """A convolution that is computed as `unfolded` says."""
+    half_stream: bool = False
+    """It reads a norm, whose own input is kept in 16 bits."""
 
 
 def halved(value: Any) -> Any:
@@ -79,6 +81,11 @@ def linear_gelu(x: Tensor, name: str, weights: Mapping[str, Tensor]) -> Tensor:
     matrix, lines = weights[f"{name}.matrix"], x.to(HALF).reshape(-1, x.shape[-1])
     found = torch._addmm_activation(weights[f"{name}.bias"], lines, matrix.t(), use_gelu=True)
     return found.reshape(*x.shape[:-1], len(matrix))
+
+
+def quick_gelu(x: Tensor) -> Tensor:
+    """The form with tanh, written with a sigmoid: erf would take longer than the memory does."""
+    return x * torch.sigmoid(x * (1.5957691 + 0.0713548 * x * x))
 
 
 def unfolded(node: Any, program: Program) -> Any:

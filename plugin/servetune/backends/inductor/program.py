@@ -16,9 +16,11 @@ from servetune.backends.inductor.narrowing import narrow
 CONVOLUTIONS = {"conv1d", "conv2d", "conv3d", "convolution"}
 CONVOLUTIONS |= {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
 ATTENTION = "scaled_dot_product_attention"
+NORMS = {"layer_norm", "rms_norm"}
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", ATTENTION}
 _PRODUCTS |= CONVOLUTIONS
 _SAME_VALUES = {"expand", "unsqueeze", "slice", "view", "clone"}
+_REARRANGE = {"view", "_unsafe_view", "clone", "transpose", "permute"}
 _HIDE_NAN = {"nan_to_num", "fmax", "fmin", "nansum", "nanmean", "topk", "sort", "sign"}
 
 
@@ -43,6 +45,13 @@ class Product(NamedTuple):
     @property
     def input(self) -> fx.Node:
         return self.nodes[0].all_input_nodes[0]
+
+    @property
+    def reads_attention(self) -> bool:
+        source = self.input
+        while kind(source) in _REARRANGE:
+            source = source.all_input_nodes[0]
+        return kind(source) == ATTENTION
 
 
 def kind(node: fx.Node) -> str:

@@ -14,6 +14,7 @@ from servetune.backends.inductor.packing import Packing, Seats, has_only, is_by_
 from servetune.backends.inductor.products import HALF, Choice, halved
 from servetune.backends.inductor.program import (
     ATTENTION,
+    NORMS,
     Product,
     Program,
     arguments_of,
@@ -27,7 +28,6 @@ _RESHAPES = {"view", "_unsafe_view"}
 _SAME_ORDER = {"clone", "alias", "unflatten", *_RESHAPES}
 _MOVES = {"expand", "permute", "transpose", "slice", "select", "squeeze", "unsqueeze", "sym_size"}
 _MOVES |= {"split", "split_with_sizes", "chunk", "unbind", *_SAME_ORDER}
-_NORMS = {"layer_norm", "rms_norm"}
 
 
 class _Packed(NamedTuple):
@@ -112,7 +112,7 @@ class Run:
             return False
         if name == "mean":
             alone = tuple(node.args[1:]) == ([-1], True)
-        elif name in _NORMS:
+        elif name in NORMS:
             alone = len(node.args[1]) == 1
         else:
             alone = name == "_to_copy" or torch.Tag.pointwise in getattr(node.target, "tags", ())
@@ -141,10 +141,18 @@ class Run:
         function = torch.reshape if name in _RESHAPES else node.target
         if choice.unfolded:
             function = products.unfolded(node, self._program)
+        if name == "gelu" and all(each.peak is not None for each in self._readers(node)):
+            function, kwargs = products.quick_gelu, {}
         value = function(*args, **kwargs)
-        if name in _NORMS and any(self._choices.get(u, choice).dtype == HALF for u in node.users):
+        if name in NORMS and any(each.dtype == HALF for each in self._readers(node)):
             value = halved(value)  # or it would be written twice
+        norms = (user for user in node.users if kind(user) in NORMS and user.args[0] is node)
+        if any(each.half_stream for norm in norms for each in self._readers(norm)):
+            value = halved(value)
         return _Packed(value) if packed else value
+
+    def _readers(self, node: fx.Node) -> list[Choice]:
+        return [self._choices.get(user, Choice()) for user in node.users]
 
     def _layers(self, product: Product, choice: Choice) -> Any:
         """Sets the values of all of them, and returns the first: none, if it went into a GELU."""

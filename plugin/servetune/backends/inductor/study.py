@@ -15,7 +15,14 @@ from torch.utils._pytree import tree_map_only
 
 from servetune.backends.inductor.lowering import Lowered
 from servetune.backends.inductor.products import HALF, Choice, unfolded
-from servetune.backends.inductor.program import ATTENTION, CONVOLUTIONS, Product, Program, kind
+from servetune.backends.inductor.program import (
+    ATTENTION,
+    CONVOLUTIONS,
+    NORMS,
+    Product,
+    Program,
+    kind,
+)
 from servetune.backends.interface import Order
 from servetune.errors import ServeTuneError
 from servetune.versions import zip_equal
@@ -52,14 +59,21 @@ class Study:
             tensors = [t for node in product.nodes for t in (node, *node.all_input_nodes[:most])]
             if all(peaks[tensor] < _LARGEST_HALF for tensor in tensors):
                 small = product.name in eight and product.name not in recipe.keep_float
-                usual = Choice(HALF, peaks[product.input] if small else None)
+                usual = self._in_eight_bits(product) if small else Choice(HALF)
                 choices[product.name] = timed.get(product.name, usual)
         return choices
 
+    def _in_eight_bits(self, layer: Product) -> Choice:
+        """Beside that rounding, a residual stream loses nothing in 16 bits."""
+        source, peaks = layer.input, self._peaks
+        fits = kind(source) in NORMS and peaks[source.all_input_nodes[0]] < _LARGEST_HALF
+        return Choice(HALF, peaks[source], half_stream=fits)
+
     @functools.cached_property
     def _peaks(self) -> dict[fx.Node, float]:
-        """The largest magnitude in what the products take and give."""
-        nodes = (node for product in self.program.products for node in product.nodes)
+        """The largest magnitude in what the products and norms take and give."""
+        nodes = [node for product in self.program.products for node in product.nodes]
+        nodes += [node for node in self.program.nodes if kind(node) in NORMS]
         watched = {each for node in nodes for each in (node, *node.all_input_nodes)}
         found: dict[fx.Node, list[Tensor]] = defaultdict(list)
 
@@ -72,6 +86,7 @@ class Study:
         return defaultdict(float, {n: float(torch.stack(each).max()) for n, each in found.items()})
 
     def _quantizable(self) -> list[Product]:
+        """Not a layer after attention: a kernel just to round its input costs what it saves."""
         seen, layers = self.program.seen, [p for p in self.program.products if p.is_layer]
 
         def sizes(layer: Product) -> tuple[int, int]:
@@ -84,6 +99,7 @@ class Study:
             if work[layer] >= _LEAST_SHARE * max(work.values())
             and not any(size % 16 for size in sizes(layer))
             and self.program.show_nan.issuperset(layer.nodes)
+            and not layer.reads_attention
         ]
 
     def _convolutions(self) -> dict[str, Choice]:
