@@ -41,6 +41,21 @@ def test_close_calls_go_to_the_original(rig):
     assert worker.status()["close_calls"] >= 1
 
 
+def test_of_a_batch_the_original_answers_the_close_rows(rig):
+    worker = rig("Smooth", backends=["pytorch"], precisions=["fp16"], close_calls=0.03, **GPU)
+    worker.tune(300, batch=4)
+    (x,), _ = worker.make_call(batch=4)
+    with torch.inference_mode():
+        slope = (16 * worker.plain.classifier.weight @ worker.plain.body.weight)[0]
+        wanted = x.new_tensor([3, 3, 0, 3]) - worker.plain(x)["logits"][:, 0]
+        x = x + wanted[:, None] * slope / slope.square().sum()
+        (engines,) = loaded(worker)([x])
+    found = worker.call(x)["logits"]
+    assert worker.answered_by == serving(worker, "fp16", backend="pytorch")
+    assert found[[0, 1, 3]].equal(engines[[0, 1, 3]]) and not found[2].equal(engines[2])
+    assert found[2].abs().max() < 1e-4 and worker.tuner.states[0].fallbacks[CLOSE_CALL] == 1
+
+
 def test_only_masks_like_the_proofs_are_padded(rig):
     worker = rig("Text", **GPU)
     worker.tune()

@@ -12,27 +12,39 @@ from servetune.accuracy.rules import Rule
 from servetune.model.decisions import Decisions
 from servetune.store.manifests import Outputs
 from servetune.tuning.original.module import Original
+from support import traps
 from support.rig import only
 
 ROWS = 6
 LAX = {"min_agreement": 0.9, "max_accuracy_loss": 5, "max_probability_shift": 0.5}
+LAX["outputs"] = {"logits": "scores"}
 
 
-def tuned(rig, monkeypatch, model):
+def tuned(rig, monkeypatch, kind):
+    def holder():
+        torch.manual_seed(0)
+        return SimpleNamespace(model=kind().eval())
+
     only(monkeypatch, "int8-dynamic")
-    worker = rig(model, precisions=["int8"], close_calls=0.03, gate=LAX)
-    worker.tune(300, batch=ROWS)
+    worker = rig(holder, precisions=["int8"], close_calls=0.03, gate=LAX)
+    worker.model, worker.plain = worker.holder.model, holder().model
+    worker.tune(300, lambda: ((batch(worker),), {}))
     return worker
 
 
-def on_the_border(worker, rows):
+def batch(worker):
+    return torch.randn(ROWS, 64, generator=worker.draw).clamp(-4, 4)
+
+
+def on_the_border(worker, rows, peak=0.0):
     """A batch whose given rows are ties, and whose others are clear."""
-    (x,), _ = worker.make_call(batch=ROWS)
+    x = batch(worker) / 2
     with torch.no_grad():
         slope = (16 * worker.plain.classifier.weight @ worker.plain.body.weight)[0]
         wanted = torch.full((ROWS,), 3.0).index_fill(0, torch.tensor(rows), 0)
         for _ in range(60):  # where the rows are mixed, each step moves the others too
-            lead = worker.plain(x)["logits"][:, 0]
+            x[0, 0] = peak
+            lead = worker.plain(x)["logits"].diff()[:, 0] / -2
             x = x + 0.3 * (wanted - lead)[:, None] * slope / slope.square().sum()
     return x
 
@@ -51,7 +63,7 @@ def sizes_given_to_the_original(worker, monkeypatch):
 
 @pytest.mark.parametrize("gradients", [False, True])
 def test_close_rows_get_the_originals_answer_and_the_rest_the_engines(rig, monkeypatch, gradients):
-    worker = tuned(rig, monkeypatch, "Smooth")
+    worker = tuned(rig, monkeypatch, traps.Smooth)
     x, state = on_the_border(worker, [1, 4]), worker.tuner.states[0]
     (engines,), expected = state.live.loaded([x]), worker.plain(x)["logits"]
     sizes = sizes_given_to_the_original(worker, monkeypatch)
@@ -69,8 +81,45 @@ def test_close_rows_get_the_originals_answer_and_the_rest_the_engines(rig, monke
     assert worker.status()["close_calls"] == 1 and not worker.tuner.board.faults.counts
 
 
-def compiles_for_each_size(monkeypatch):
-    """By the builder's clock, the first call of each size takes half a minute."""
+class MixesALittle(traps.Smooth):
+    """By less than two runs may differ in rounding, but near the engine's own error."""
+
+    def forward(self, x):
+        logits = super().forward(x)["logits"]
+        return {"logits": 1000 + logits + 0.05 * logits.mean(0)}
+
+
+class MixesRareBatches(traps.Smooth):
+    def forward(self, x):
+        shift = 10 * (x[:, 0].max() - 4.2).relu() * torch.tensor([1.0, -1.0])
+        return {"logits": super().forward(x)["logits"] + shift}
+
+
+def doubled(x):
+    return 2 * x
+
+
+class CallsCompiledCode(traps.Smooth):
+    double = staticmethod(torch.compile(doubled, backend="eager"))
+
+    def forward(self, x):
+        return super().forward(self.double(x) / 2)
+
+
+def is_answered_whole(worker, monkeypatch, x):
+    sizes = sizes_given_to_the_original(worker, monkeypatch)
+    assert worker.check(((x,), {}), tolerance=0) == "original"
+    assert worker.tuner.states[0].fallbacks["close call"] == 1
+    return sizes
+
+
+@pytest.mark.parametrize("kind", [traps.MixesRows, MixesALittle, CallsCompiledCode])
+def test_the_whole_call_goes_if_rows_are_mixed_or_would_be_compiled_for(rig, monkeypatch, kind):
+    worker = tuned(rig, monkeypatch, kind)
+    assert is_answered_whole(worker, monkeypatch, on_the_border(worker, [2])) == [ROWS]
+
+
+def test_the_whole_call_goes_if_a_new_size_stalls_the_original(rig, monkeypatch):
     seen, usual = set(), Original.as_served
 
     def as_served(self, inputs):
@@ -80,23 +129,25 @@ def compiles_for_each_size(monkeypatch):
     monkeypatch.setattr(Original, "as_served", as_served)
     clock = SimpleNamespace(thread_time=lambda: 30 * len(seen))
     monkeypatch.setattr("servetune.tuning.original.rows_apart.time", clock)
+    worker = tuned(rig, monkeypatch, traps.Smooth)
+    assert is_answered_whole(worker, monkeypatch, on_the_border(worker, [2])) == [ROWS]
 
 
-@pytest.mark.parametrize("why", ["rows are mixed", "a new size compiles", "all rows are close"])
-def test_otherwise_the_original_answers_the_whole_call(rig, monkeypatch, why):
-    if why == "a new size compiles":
-        compiles_for_each_size(monkeypatch)
-    worker = tuned(rig, monkeypatch, "MixesRows" if why == "rows are mixed" else "Smooth")
-    x = on_the_border(worker, [*range(ROWS)] if why == "all rows are close" else [2])
-    sizes = sizes_given_to_the_original(worker, monkeypatch)
-    assert worker.check(((x,), {}), tolerance=0) == "original"
-    assert sizes == [ROWS] and worker.tuner.states[0].fallbacks["close call"] == 1
+def test_the_whole_call_goes_if_all_its_rows_are_close(rig, monkeypatch):
+    worker = tuned(rig, monkeypatch, traps.Smooth)
+    assert is_answered_whole(worker, monkeypatch, on_the_border(worker, [*range(ROWS)])) == [ROWS]
+
+
+def test_the_whole_call_goes_if_its_rows_are_mixed_as_no_samples_were(rig, monkeypatch):
+    worker = tuned(rig, monkeypatch, MixesRareBatches)
+    x = on_the_border(worker, [2], peak=4.6)
+    assert is_answered_whole(worker, monkeypatch, x) == [1, ROWS]
 
 
 def test_a_fault_with_the_close_rows_ends_in_the_originals_answer(rig, monkeypatch):
-    worker = tuned(rig, monkeypatch, "Smooth")
+    worker = tuned(rig, monkeypatch, traps.Smooth)
     x, state = on_the_border(worker, [3]), worker.tuner.states[0]
-    monkeypatch.setattr(state, "replay", lambda _: (None, [torch.zeros(1, 3)]))
+    monkeypatch.setattr(state, "replay", lambda _: 1 / 0)
     assert worker.check(((x,), {}), tolerance=0) == "original"
     assert worker.tuner.board.faults.counts == {"answering close rows": 1}
     assert not state.engine_errors

@@ -122,7 +122,8 @@ def _means(
             elif low > check.limit + 1e-12:
                 yield "refuse", found
             elif high > check.limit + 1e-12:
-                yield "undecided", f"{found}, too close to tell"
+                is_far = tally.mean > 2 * check.limit
+                yield "undecided", f"{found}, too {'scattered' if is_far else 'close'} to tell"
 
 
 def _differences(evidence: Evidence) -> Iterator[outcomes.Finding]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from servetune.accuracy.decisions import close_lines, narrowest
+from servetune.accuracy.decisions import close_lines, decided, narrowest
 from servetune.accuracy.rules import Rule
 from servetune.store.manifests import Outputs
 from servetune.versions import zip_equal
@@ -84,14 +84,34 @@ class Decisions:
     def close_rows(self, fetched: Sequence[Tensor | None]) -> list[int]:
         """Of a batch, those whose clearance is below 1."""
         mask, rows = fetched[0], set[int]()
+        for rule, array in self._scores(fetched):
+            numbers = np.arange(len(array)).reshape(-1, *[1] * (array.ndim - 1))
+            owners = _lines(rule, np.broadcast_to(numbers, array.shape), mask).max(axis=1)
+            close = close_lines(rule, _lines(rule, array, mask), self._errors)
+            rows.update(map(int, owners[close]))
+        return sorted(rows)
+
+    def changes(
+        self, inputs: Sequence[Tensor], original: Sequence[Tensor], other: Sequence[Tensor]
+    ) -> dict[str, float]:
+        """For each reading, the most that a margin differs between two answers to a batch."""
+        before, after = self.fetch(inputs, original), self.fetch(inputs, other)
+        if original[0].is_cuda:
+            torch.cuda.current_stream(original[0].device).synchronize()
+        return {
+            found.reading: float(np.abs(found.errors).max(initial=0))
+            for (rule, a), (_, b) in zip_equal(self._scores(before), self._scores(after))
+            for found in decided(rule, _lines(rule, a, before[0]), _lines(rule, b, before[0]))
+        }
+
+    def explains(self, changes: Mapping[str, float]) -> bool:
+        """Whether the engine's error may be all that has made these."""
+        return all(change <= 2 * self._errors.get(name, 0) for name, change in changes.items())
+
+    def _scores(self, fetched: Sequence[Tensor | None]) -> Iterator[tuple[Rule, np.ndarray]]:
         for (_, rule), tensor in zip_equal(self._rules, fetched[1:]):
             if tensor is not None and tensor.ndim and rule.kind != "exact":
-                array = tensor.numpy(force=True)
-                numbers = np.indices(array.shape, sparse=True)[0]
-                owners = _lines(rule, np.broadcast_to(numbers, array.shape), mask).max(axis=1)
-                close = close_lines(rule, _lines(rule, array, mask), self._errors)
-                rows.update(map(int, owners[close]))
-        return sorted(rows)
+                yield rule, tensor.numpy(force=True)
 
 
 def _lines(rule: Rule, array: np.ndarray, mask: Tensor | None) -> np.ndarray:

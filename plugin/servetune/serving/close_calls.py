@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
+import torch
+from torch import Tensor
+
+from servetune.model.answers import some_rows
+from servetune.model.decisions import Decisions
+from servetune.model.structure import Node
+from servetune.versions import zip_equal
 
 _WINDOW = 2048  # calls, among which one must be of the closest
 _ADVANCE = 100  # calls whose share may be spent before they have come
@@ -33,3 +42,27 @@ class CloseCalls:
             return False
         self._credit -= 1
         return True
+
+
+def with_close_rows(
+    replay: Callable[[Sequence[Tensor]], tuple[Node, list[Tensor]]],
+    decisions: Decisions,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    fetched: Sequence[Tensor | None],
+) -> list[Tensor]:
+    """An engine's outputs with the original's close rows. None, if it must answer all rows.
+
+    It must also if those are far from the engine's: the other rows of this batch may matter.
+    """
+    rows = decisions.close_rows(fetched)
+    if not 0 < len(rows) < max(len(tensor) for tensor in inputs if tensor.ndim):
+        return []
+    few = some_rows(inputs, rows)
+    with torch.no_grad():
+        _, theirs = replay(few)
+        if not decisions.explains(decisions.changes(few, theirs, some_rows(outputs, rows))):
+            return []
+    index = torch.tensor(rows, device=outputs[0].device)
+    pairs = zip_equal(outputs, theirs)
+    return [own.index_copy(0, index, new) if own.ndim else own for own, new in pairs]

@@ -23,7 +23,7 @@ from servetune.model.discovery import unwrapped
 from servetune.model.structure import build, flatten, flatten_call
 from servetune.model.twins import autocast_of
 from servetune.model.watch import REMEDIES, Watch
-from servetune.serving.close_calls import CloseCalls
+from servetune.serving.close_calls import CloseCalls, with_close_rows
 from servetune.serving.gradients import differentiable
 from servetune.serving.plain_copies import keep_out
 from servetune.serving.signature_state import Capture, Live, SignatureState, capture, copies
@@ -356,7 +356,7 @@ class Interceptor:
         """A close call's result with the original's close rows. None if it must go whole."""
         with self._board.faults.border("answering close rows"):
             if live.loaded.route.rows_apart:
-                rows = live.loaded.decisions.close_rows(fetched)
-                if mended := state.replay_rows(rows, inputs, outputs):
+                decisions = live.loaded.decisions
+                if mended := with_close_rows(state.replay, decisions, inputs, outputs, fetched):
                     return self._result(state, live, inputs, mended)
         return None

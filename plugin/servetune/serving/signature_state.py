@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from servetune.model.answers import some_rows
 from servetune.model.decisions import Decisions, Seen
 from servetune.model.route import LoadedRoute
 from servetune.model.structure import Node, build, flatten
@@ -21,7 +20,6 @@ from servetune.serving.close_calls import CloseCalls
 from servetune.traffic.layout import Shapes
 from servetune.traffic.rarity import Rarity
 from servetune.traffic.signature import Signature
-from servetune.versions import zip_equal
 
 PENDING_CALLS = 256
 PENDING_BYTES = 64 * 2**20
@@ -152,15 +150,3 @@ class SignatureState:
             result = self.forward(*args, **kwargs)
         outputs: list[Tensor] = []
         return flatten(result, outputs), outputs
-
-    def replay_rows(
-        self, rows: list[int], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> list[Tensor]:
-        """The outputs, with the original's answer in some rows. None, if that is all of them."""
-        if not 0 < len(rows) < max(len(tensor) for tensor in inputs if tensor.ndim):
-            return []
-        with torch.no_grad():
-            _, theirs = self.replay(some_rows(inputs, rows))
-        index = torch.tensor(rows, device=outputs[0].device)
-        pairs = zip_equal(outputs, theirs)
-        return [own.index_copy(0, index, new) if own.ndim else own for own, new in pairs]

@@ -126,6 +126,7 @@ class Gate:
 
     def certified(self, route: Route, exam: Exam, verdict: Verdict) -> Route:
         """With all that the exam has found, which the guards go by."""
+        apart = self.samples.rows_apart
         return route.but(
             gated=RULES,
             outputs=self.samples.outputs,
@@ -138,7 +139,7 @@ class Gate:
             margin_errors=dict(exam.evidence.errors),
             distance=exam.distance() if exam.evidence.rows else 1.0,
             close_share=exam.close_share() if exam.margins else route.close_share,
-            rows_apart=self.samples.row_cost is not None,
+            rows_apart=bool(apart and apart.mend(exam.evidence.errors)),
         )
 
     def _judge(self, route: LoadedRoute, exam: Exam) -> Verdict:

@@ -214,8 +214,8 @@ class Selection(ABC):
 
         def entrant(route: Route, ms: np.ndarray) -> Entrant:
             close = min(route.close_share, self._settings.close_calls)
-            share = (close and self.samples.row_cost) or 1.0
-            return Entrant(route.label, ms, route.distance, close * share)
+            apart = self.samples.rows_apart if route.rows_apart else None
+            return Entrant(route.label, ms, route.distance, close * (apart.cost if apart else 1))
 
         for extensions in range(_EXTENSIONS, -1, -1):
             original, times, *held = race.results()

@@ -26,8 +26,8 @@ from servetune.traffic.reservoir import Entry, least_chance
 from servetune.tuning.calibration.screening import IN_TRAFFIC, Screen
 from servetune.tuning.original.hidden_states import hidden_states
 from servetune.tuning.original.module import RANDOM, Original, reproduces
-from servetune.tuning.original.rows_apart import row_cost
-from servetune.tuning.original.samples import Call, Samples
+from servetune.tuning.original.rows_apart import try_rows_apart
+from servetune.tuning.original.samples import Call, RowsApart, Samples
 from servetune.tuning.shapes.resize import tiled
 from servetune.versions import zip_equal
 
@@ -160,11 +160,11 @@ class Recording(Samples):
             return False
 
     @functools.cached_property
-    def row_cost(self) -> float | None:
+    def rows_apart(self) -> RowsApart | None:
         """A decoding step's close call is made again as it came."""
         is_step = isinstance(self.original.module, DecodingStep)
         has_close_calls = self._settings.close_calls and Decisions(self.outputs)
-        return row_cost(self) if has_close_calls and not is_step else None
+        return try_rows_apart(self) if has_close_calls and not is_step else None
 
     def has_room(self, times: float) -> bool:
         """Whether the sample may grow to this many times its size."""

@@ -7,7 +7,7 @@ import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -53,6 +53,19 @@ class Call:
     @functools.cached_property
     def shapes(self) -> Shapes:
         return tuple(tuple(tensor.shape) for tensor in self.inputs)
+
+
+class RowsApart(NamedTuple):
+    """What was found when the original answered rows without the rest of their batch."""
+
+    cost: float
+    """One row's share of the time of a usual batch."""
+    changes: Mapping[str, float]
+    """For each reading, the most that a margin changed."""
+
+    def mend(self, errors: Mapping[str, float]) -> bool:
+        """Whether such an answer is clearly better than that of an engine with these errors."""
+        return all(4 * change <= errors.get(name, 0) for name, change in self.changes.items())
 
 
 class Samples:
@@ -112,8 +125,8 @@ class Samples:
         return bool(self.signature.autocast or {"float16", "bfloat16"} & set(self.outputs.dtypes))
 
     @property
-    def row_cost(self) -> float | None:
-        """Of the original's time for a batch, one row's. None if a close call must go whole."""
+    def rows_apart(self) -> RowsApart | None:
+        """None if a close call must go to the original whole."""
         return None
 
     def refresh(self) -> None:
