@@ -12,7 +12,7 @@ def loaded(worker):
 def serving(worker, precision=None, *, backend="tensorrt", captured=True):
     """The id of the engine that should answer. It has a graph for each bucket."""
     engine = worker.store.current().serving()
-    (route,) = engine.routes
+    route = engine.route(worker.tuner.states[0].id)
     runner, padding = loaded(worker).runner, route.padding
     assert loaded(worker).route.id == route.id and isinstance(runner, CudaRunner)
     assert (route.backend, route.precision) == (backend, precision or route.precision)
