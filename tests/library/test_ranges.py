@@ -17,7 +17,7 @@ from servetune import (
 )
 from servetune.tuning.calibration.cache import ranges_from_scales, scales_from_ranges
 from servetune.tuning.calibration.histogram import Histogram
-from servetune.tuning.calibration.scales import METHODS
+from servetune.tuning.calibration.scales import METHODS, narrowed
 
 quick = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 
@@ -32,6 +32,14 @@ def test_all_samples_count_with_three_int64_inputs_of_mixed_lengths(attention, m
         assert collect_ranges(attention, fewer, method, percentile=100) != ranges
     backwards = collect_ranges(attention, feeds[::-1], method, percentile=100)
     assert backwards == ranges
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_known_extremes_spare_a_pass_and_change_nothing(mlp, method):
+    feeds = toys.mlp_feeds(4, size=512)
+    extremes = collect_ranges(mlp, feeds)
+    assert narrowed(mlp, feeds, extremes, method, 1) == collect_ranges(mlp, feeds, method)
+    assert extremes == collect_ranges(mlp, feeds)
 
 
 def test_max_gives_the_exact_extremes_of_every_activation(mlp):

@@ -1,13 +1,17 @@
 """With threads to spare, candidates are built while earlier ones are judged."""
 
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from library import toys
 from servetune.errors import explained
-from servetune.tuning.judging import race
+from servetune.tuning.calibration.scales import observe
 from servetune.tuning.served import maker, source
 from servetune.tuning.source import ModelSource
+from servetune.tuning.turns import TURNS
 from support.rig import candidates
 
 BOTH = {"precisions": ["fp32", "int8"], "threads": 1}
@@ -32,7 +36,7 @@ def test_each_is_built_apart_and_calibrated_while_no_call_is_timed(rig, monkeypa
     locked, usual = [], ModelSource.order
 
     def order(*arguments, **more):
-        locked.append(race.ALONE.locked())
+        locked.append(TURNS._worker == threading.get_ident())
         return usual(*arguments, **more)
 
     monkeypatch.setattr(ModelSource, "order", order)
@@ -42,6 +46,26 @@ def test_each_is_built_apart_and_calibrated_while_no_call_is_timed(rig, monkeypa
     labels = "int8-smoothed", "fp32"
     assert all(apart[label] and found[label]["verdict"] != "failed" for label in labels)
     assert all(locked) and worker.check(tolerance=0.2) == status["engine"]["id"]
+
+
+def test_calibration_gives_way_to_a_race_between_two_batches(tmp_path):
+    model, events, begun = toys.mlp(tmp_path / "mlp.onnx"), [], threading.Event()
+
+    def calibrate():
+        with TURNS.working():
+            for _ in observe(model, toys.mlp_feeds(3), 1, lambda _: ["hidden"]):
+                begun.set()
+                while not (events or TURNS._timed):
+                    time.sleep(0.01)
+                events.append("batch")
+
+    with ThreadPoolExecutor(1) as pool:
+        calibration = pool.submit(calibrate)
+        assert begun.wait(60)
+        with TURNS.timing():
+            events.append("call")
+        calibration.result(60)
+    assert events == ["batch", "call", "batch", "batch"]
 
 
 @pytest.mark.parametrize("lack", ["threads", "cores", "memory"])

@@ -17,9 +17,11 @@ from servetune.backends.onnx.weights import has_range
 from servetune.errors import ServeTuneError, explained
 from servetune.tuning.calibration.histogram import Histogram
 from servetune.tuning.calibration.sets import CalibrationSet
+from servetune.tuning.turns import TURNS
 from servetune.versions import finds_external_weights, zip_equal
 
 METHODS = ("max", "entropy", "percentile")
+_PERCENTILE = 99.99
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 _WITH_BRANCHES = ("If", "Loop", "Scan", "SequenceMap")  # These read more than their inputs.
 
@@ -29,7 +31,7 @@ def collect_ranges(
     calibration: CalibrationSet | Sequence[Feed],
     method: str = "max",
     *,
-    percentile: float = 99.99,
+    percentile: float = _PERCENTILE,
     threads: int | None = None,
 ) -> dict[str, tuple[float, float]]:
     """The lowest and highest value of every float input and activation, as finite numbers.
@@ -39,13 +41,35 @@ def collect_ranges(
     out. Memory depends on the largest batch, not on how many there are.
     """
     check_method(method, percentile)
+    path, calibration = Path(onnx_path), _screened(calibration)
+    ranges = _extremes(path, calibration, threads)
+    return _narrowed(path, calibration, ranges, method, threads, percentile)
+
+
+def narrowed(
+    path: Path, feeds: Sequence[Feed], extremes: graph.Ranges, method: str, threads: int
+) -> dict[str, tuple[float, float]]:
+    """What `collect_ranges` gives with this method, from what it gave with `max`."""
+    return _narrowed(path, _screened(feeds), extremes, method, threads, _PERCENTILE)
+
+
+def _screened(calibration: CalibrationSet | Sequence[Feed]) -> CalibrationSet:
     if not isinstance(calibration, CalibrationSet):
         calibration = CalibrationSet.from_feeds(calibration)
-    calibration = calibration.screened()
-    path = Path(onnx_path)
-    ranges = _extremes(path, calibration, threads)
+    return calibration.screened()
+
+
+def _narrowed(
+    path: Path,
+    feeds: Iterable[Feed],
+    extremes: graph.Ranges,
+    method: str,
+    threads: int | None,
+    percentile: float,
+) -> dict[str, tuple[float, float]]:
+    ranges = dict(extremes)
     if method != "max":
-        for name, histogram in _histograms(path, calibration, threads, ranges).items():
+        for name, histogram in _histograms(path, feeds, threads, extremes).items():
             edge = histogram.entropy() if method == "entropy" else histogram.percentile(percentile)
             low, high = ranges[name]
             ranges[name] = (min(max(low, -edge), edge), max(min(high, edge), -edge))
@@ -96,6 +120,7 @@ def observe(
         session = _session(serialized, path.parent, threads)
     del serialized
     for index, feed in enumerate(feeds):
+        TURNS.give_way()
         with explained(f"Calibration batch {index} {failure}", remedy):
             given = {name: feed[name] for name in wanted if name in feed}
             yield from zip_equal(results, session.run(list(results.values()), given))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,11 +17,9 @@ from servetune.model.route import LoadedRoute
 from servetune.traffic.counts import class_shares
 from servetune.traffic.layout import shape_class
 from servetune.tuning.original.samples import Samples
+from servetune.tuning.turns import TURNS
 
 Contender = Callable[[Sequence[Tensor]], object]
-
-ALONE = threading.Lock()
-"""Held by a timed call, and by other threads' work, which would keep the interpreter from it."""
 
 _CALLS = 32
 _SECONDS = 4.0
@@ -87,7 +84,7 @@ def divide(sizes: Sequence[int], ms: np.ndarray) -> Division | None:
 def stopwatch(run: Contender, inputs: Sequence[Tensor]) -> float:
     """Milliseconds until the outputs are ready."""
     device = inputs[0].device
-    with ALONE:
+    with TURNS.timing():
         started = time.perf_counter()
         run(inputs)
         if device.type == "cuda":

@@ -24,14 +24,14 @@ from servetune.model.structure import to_numpy
 from servetune.store.records import Export
 from servetune.traffic.layout import BATCH
 from servetune.tuning.calibration import holdout
-from servetune.tuning.calibration.scales import collect_ranges
+from servetune.tuning.calibration.scales import collect_ranges, narrowed
 from servetune.tuning.job.journal import Journal
-from servetune.tuning.judging.race import ALONE
 from servetune.tuning.original.recording import Recording
 from servetune.tuning.shapes.exporters import best_graph
 from servetune.tuning.shapes.padding_proofs import Unpadding, find_cut
 from servetune.tuning.shapes.proved import NO_FILE, PROGRAM_FILE, ProvedShapes
 from servetune.tuning.source import ModelSource, Ranges
+from servetune.tuning.turns import TURNS
 from servetune.versions import TRY_NEWER_TORCH, traces, zip_equal
 
 _CALIBRATION_ROWS = _SURVEYED = 256
@@ -152,7 +152,7 @@ class ModuleSource(ModelSource):
     def order(self, backend: Backend, recipe: Recipe, engine: Path, **more: Any) -> Order:
         """Builds side by side take turns here: they share what calibration finds."""
         samples, inputs = self._samples, self._samples.signature.names
-        with ALONE:
+        with TURNS.working():
             order = super().order(backend, recipe, engine, **more)
         return order.but(
             inputs=inputs,
@@ -185,7 +185,10 @@ class ModuleSource(ModelSource):
             scales = store.documents.read(name, Scales)
             if scales is None or scales.key != key:
                 graph = self.float_graph(recipe)
-                ranges = collect_ranges(graph, self.feeds, method, threads=self.threads)
+                if not recipe.levelled and (widest := self._scales.get("max")):
+                    ranges = narrowed(graph, self.feeds, widest.ranges, method, self.threads)
+                else:
+                    ranges = collect_ranges(graph, self.feeds, method, threads=self.threads)
                 store.documents.write(name, scales := Scales(key=key, ranges=ranges))
             self._scales[kind] = scales
         return self._scales[kind].ranges
