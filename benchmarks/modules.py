@@ -29,13 +29,13 @@ from benchmarks.tables import OURS
 from benchmarks.worker import NAME, Worker
 from benchmarks.workloads import Workload, add_arguments, record, work_folder
 from servetune.accuracy.evidence import Evidence
-from servetune.accuracy.verdict import judge
+from servetune.accuracy.verdict import DECISIVE_ROWS, judge
 from servetune.control.status import model_status
 from servetune.model.answers import answer, rows_first
 from servetune.versions import zip_equal
 
 _EXACT_SHAPES = 5
-_CALIBRATION_ROWS = 128
+_CALIBRATION_ROWS, _FEWEST_JUDGED = 128, 64
 _SHORT_CALL, _LONG_CALL = 0.1, 5.0  # seconds, of the original
 _BY_HAND = "hand-built TensorRT"
 
@@ -46,6 +46,7 @@ class Bench(Worker):
     def __init__(self, workload: Workload, folder: Path) -> None:
         super().__init__(workload, folder)
         self.rows = sum(len(next(iter(call.values()))) for call in self.calls) / len(self.calls)
+        self.calibrating = math.ceil(_CALIBRATION_ROWS / self.rows)  # the first calls
         self.contenders: dict[str, Peer] = {}
         self.limits: list[tuple[Inputs, Callable[[], None]]] = []
 
@@ -97,7 +98,7 @@ class Bench(Worker):
             self.limits = list(zip_equal(exact, replays))
         else:
             convolutional = self.workload.model == "resnet"
-            few = self.calls[: math.ceil(_CALIBRATION_ROWS / self.rows)]
+            few = self.calls[: self.calibrating]
             found["ONNX Runtime FP32"] = peers.onnx_runtime(graph)
             found["ONNX Runtime INT8"] = peers.hand_quantized(
                 graph, few, convolutional, self.folder
@@ -106,7 +107,10 @@ class Bench(Worker):
             found["OpenVINO INT8"] = peers.open_vino(graph, few, convolutional)
 
     def accuracy(self, name: str) -> dict[str, Any]:
-        """The gate's verdict on the traffic. ServeTune's is the one on its held-out rows."""
+        """The gate's verdict on the traffic. ServeTune's is the one on its held-out rows.
+
+        As in the builder, INT8 is judged on rows that did not calibrate it, and past an early pass.
+        """
         route = self.tuner.adopter.engine.routes[0]
         if name == OURS:
             return {"verdict": "pass", "rows": route.rows, "figures": route.figures}
@@ -114,6 +118,9 @@ class Bench(Worker):
             return {"verdict": "pass", "rows": 0, "figures": {}}
         outputs, evidence = route.outputs, Evidence()
         pairs = list(zip_equal(self.calls, self.references))
+        enough = {"refuse": _FEWEST_JUDGED, "pass": _FEWEST_JUDGED, "undecided": math.inf}
+        if name.endswith("INT8"):
+            pairs, enough["pass"] = pairs[self.calibrating :] or pairs, DECISIVE_ROWS
         if self.on_gpu:  # other shapes would each need a compilation
             shapes = {tuple(t.shape for t in call.values()) for call in self.timed}
             pairs = [pair for pair in pairs if tuple(t.shape for t in pair[0].values()) in shapes]
@@ -121,7 +128,7 @@ class Bench(Worker):
             original = answer(list(call.values()), reference, True, outputs.mask)
             evidence.add(outputs.rules, original, rows_first(self.contenders[name](call), True))
             verdict = judge(evidence, self.tuner.settings.gate)
-            if verdict.outcome != "undecided" and evidence.rows >= 64:
+            if evidence.rows >= enough[verdict.outcome]:
                 break
         return {"verdict": verdict.outcome, "rows": evidence.rows, "figures": verdict.figures}
 
