@@ -18,7 +18,8 @@ class Turns:
         self._worker: int | None = None
         self._timed = 0
         """Calls that are under way, or wait for the worker."""
-        self._ended = 0.0
+        self._ended = 0
+        """How many calls have been timed."""
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
@@ -29,13 +30,13 @@ class Turns:
             yield
         finally:
             with self._changed:
-                self._timed, self._ended = self._timed - 1, time.monotonic()
+                self._timed, self._ended = self._timed - 1, self._ended + 1
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """One thread at a time, also while it gives way."""
         with self._one_worker:
-            self._take(0)
+            self._take(after_a_pause=False)
             try:
                 yield
             finally:
@@ -45,14 +46,16 @@ class Turns:
         """Between two steps of long work: let a race that waits run to its end."""
         if self._timed and self._worker == threading.get_ident():
             self._leave()
-            self._take(_QUIET)
+            self._take(after_a_pause=True)
 
-    def _take(self, quiet: float) -> None:
+    def _take(self, after_a_pause: bool) -> None:
+        ended = None
         while True:
             with self._changed:
-                if not self._timed and time.monotonic() - self._ended >= quiet:
+                if not self._timed and (ended == self._ended or not after_a_pause):
                     self._worker = threading.get_ident()
                     return
+                ended = self._ended
             time.sleep(_QUIET)
 
     def _leave(self) -> None:
