@@ -87,7 +87,9 @@ def test_an_engine_that_is_wrong_at_one_rare_size_is_refused(rig, monkeypatch):
         found = run(runner, inputs, *rest)
         return [-found[0]] if inputs[0].shape[1] == 33 else found
 
-    worker = rig("Text", gate={"max_accuracy_loss": 5}, min_samples=900)
+    # Wide enough for those calls to be among the first that are judged.
+    lax = {"max_accuracy_loss": 20, "min_agreement": 0.8, "max_probability_shift": 0.2}
+    worker = rig("Text", gate=lax, min_samples=900)
     worker.send(900)
     worker.send(8, length=33)
     monkeypatch.setattr(Guarded, "run", faulty)
