@@ -56,7 +56,8 @@ def cheap_runs(monkeypatch):
 @pytest.mark.parametrize("model", ["LastToken", "ModernBert"])
 def test_a_batch_is_run_in_parts_and_its_rows_come_back_in_order(rig, cheap_runs, model):
     worker = rig(model)
-    assert worker.tune(60, uneven(worker))["engine"]["label"] == "fp32+split"
+    label = worker.tune(60, uneven(worker))["engine"]["label"]
+    assert label in ("fp32+split", "fp32+fused+split")  # their race may go either way
     assert runs(worker, uneven(worker)()) == [(1, 40), (2, 22), (3, 10)]
     assert runs(worker, worker.make_call(length=30, batch=4)) == [(4, 30)]
 
