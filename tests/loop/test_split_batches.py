@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servetune.traffic.splitting import split_rows
-from support.rig import candidates, only
+from support.rig import candidates, only, timed
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=7), st.integers(1, 60))
@@ -54,10 +54,12 @@ def cheap_runs(monkeypatch):
 
 
 @pytest.mark.parametrize("model", ["LastToken", "ModernBert"])
-def test_a_batch_is_run_in_parts_and_its_rows_come_back_in_order(rig, cheap_runs, model):
+def test_a_batch_is_run_in_parts_and_its_rows_come_back_in_order(
+    rig, cheap_runs, monkeypatch, model
+):
+    timed(monkeypatch, original=10, **{"fp32+split": 5, "fp32+fused+split": 9})
     worker = rig(model)
-    label = worker.tune(60, uneven(worker))["engine"]["label"]
-    assert label in ("fp32+split", "fp32+fused+split")  # their race may go either way
+    assert worker.tune(60, uneven(worker))["engine"]["label"] == "fp32+split"
     assert runs(worker, uneven(worker)()) == [(1, 40), (2, 22), (3, 10)]
     assert runs(worker, worker.make_call(length=30, batch=4)) == [(4, 30)]
 
