@@ -107,6 +107,24 @@ for count in (16, 512):
     assert many - few < 20 * 1024
 
 
+def test_a_deep_model_takes_about_the_memory_of_a_shallow_one(tmp_path, python):
+    # Each activation has 8 MiB.
+    for depth in (4, 64):
+        nodes = [toys.node("Sin", f"x{n}", f"x{n + 1}") for n in range(depth)]
+        kind = toys.FLOAT, [2048, 1024]
+        toys.save(tmp_path / f"{depth}.onnx", nodes, {"x0": kind}, {f"x{depth}": kind})
+    peaks = python(f"""
+import resource
+import numpy as np
+from servetune import collect_ranges
+for depth in (4, 64):
+    collect_ranges(f"{tmp_path}/{{depth}}.onnx", [{{"x0": np.ones((2048, 1024), np.float32)}}])
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+""")
+    shallow, deep = map(int, peaks.split())
+    assert deep - shallow < 50 * 1024
+
+
 def test_bad_requests_are_errors(mlp):
     with pytest.raises(ServeTuneError, match="one of max, entropy, percentile"):
         collect_ranges(mlp, toys.mlp_feeds(1), "mse")

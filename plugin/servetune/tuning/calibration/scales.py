@@ -103,8 +103,11 @@ def observe(
     graph.infer_types(model)
     with editing(model, "servetune_probe") as editor:
         values, results = ir.convenience.create_value_mapping(editor.graph), {}
+        places = dict(zip_equal([None, *editor.graph], [*editor.graph, None]))  # right after each
         for name in dict.fromkeys(choose(editor)):
-            if (value := values[name]).dtype != ir.DataType.FLOAT:
+            value = values[name]
+            editor.before = places[value.producer()]
+            if value.dtype != ir.DataType.FLOAT:
                 value = editor.add("Cast", value, to=ir.DataType.FLOAT)
             result = reduce(editor, value)
             results[name], result.dtype = result.name, ir.DataType.FLOAT
@@ -132,6 +135,8 @@ def _session(model: bytes, folder: Path, threads: int | None) -> onnxruntime.Inf
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.enable_mem_pattern = False  # It would keep a plan for each shape.
+    # In the graph's own order. By default the reductions may come last, and all tensors wait.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", str(folder)
     )
