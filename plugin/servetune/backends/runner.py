@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -78,3 +79,21 @@ IN_REQUEST = threading.RLock()
 During a capture, another thread's `torch.cuda.synchronize()` or random numbers raise. So the few
 milliseconds of a capture are put between two requests.
 """
+_BREATH, _PATIENCE = 0.01, 0.1  # seconds
+
+
+def between_requests(steps: Iterator[None]) -> None:
+    """Take steps that hold the interpreter, so that a request waits for one of them at the most.
+
+    A long request is not waited for to its end, since this thread also withdraws engines.
+    """
+    while True:
+        is_mine = IN_REQUEST.acquire(timeout=_PATIENCE)
+        try:
+            next(steps)
+        except StopIteration:
+            return
+        finally:
+            if is_mine:
+                IN_REQUEST.release()
+        time.sleep(_BREATH)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import logging
 import threading
-import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from servetune.backends.cuda.graph import ALIGNMENT, Graph, Views
 from servetune.backends.cuda.guards import Extremes
 from servetune.backends.cuda.streams import Captures
 from servetune.backends.padded import Seat, seating
-from servetune.backends.runner import CLOSED, Declined, Limits, Then
+from servetune.backends.runner import CLOSED, Declined, Limits, Then, between_requests
 from servetune.errors import ServeTuneError, one_line
 from servetune.traffic.counts import MAX_SHAPES
 from servetune.traffic.drift import OUTSIDE_PROFILES
@@ -26,7 +25,6 @@ from servetune.traffic.padding import Padding
 
 MAX_GRAPHS = 32
 _SIGHTINGS = 8  # calls of one shape before it earns a graph
-_BREATH = 0.01
 _NO_GRAPHS = ".nographs"  # the file beside an engine whose capture failed in the builder
 
 log = logging.getLogger("servetune")
@@ -177,14 +175,15 @@ class CudaRunner:
             self._closed = True
         self._views.clear()
         with torch.cuda.device(self._index):
-            # Each destructor holds the interpreter, so requests get a turn between two.
-            while self.graphs:
-                self.graphs.popitem()
-                time.sleep(_BREATH)
-            for _ in self._engine.free():
-                time.sleep(_BREATH)
-            del self._extremes
+            between_requests(self._free())
         self._captures.close()
+
+    def _free(self) -> Iterator[None]:
+        while self.graphs:
+            self.graphs.popitem()
+            yield
+        yield from self._engine.free()
+        del self._extremes
 
 
 def _bindable(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
