@@ -6,13 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from servetune.backends.interface import Recipe
 from servetune.backends.onnx.quantizing import convert
+from servetune.backends.onnxruntime.backend import OnnxRuntime
 from servetune.control import operations
+from servetune.errors import ServeTuneError
 from servetune.model.route import LoadedRoute
 from servetune.store.manifests import Route
 from servetune.tuning.judging.gate import Gate
 from support import traps
-from support.rig import candidates, only, timed
+from support.rig import candidates, only, quick_trial, timed
 
 BOTH = {"precisions": ["fp32", "int8"], "min_speedup": 1.1}
 
@@ -71,6 +74,26 @@ def test_a_precision_that_lost_on_speed_gets_no_second_try(rig, monkeypatch, int
     found = candidates(worker.tune())
     assert found["int8-dynamic"]["verdict"] != "pass"
     assert (found["int8-blocks"]["verdict"] != "skipped") == is_built
+
+
+@pytest.mark.parametrize(("fp8_ms", "second_try"), [(12, "skipped"), (1.5, "failed")])
+def test_one_that_failed_is_as_slow_as_the_other_of_8_bits(rig, monkeypatch, fp8_ms, second_try):
+    def run_trial(trial):
+        if trial.order.recipe.precision == "int8":
+            raise ServeTuneError("It has no convolution in this precision.")
+        quick_trial(trial.but(order=trial.order.but(recipe=first)))
+
+    first = Recipe("int8-dynamic", "int8")
+    second = Recipe("int8-blocks", "int8", unless=("int8",))
+    recipes = [Recipe("fp32", "fp32"), Recipe("fp8", "fp8"), first, second]
+    worker = rig(
+        "Smooth", backends=["onnxruntime"], precisions=None, search_time=0, min_speedup=1.1
+    )
+    monkeypatch.setattr(OnnxRuntime, "candidates", lambda *_: recipes)
+    monkeypatch.setattr("servetune.tuning.served.maker.run_trial", run_trial)
+    timed(monkeypatch, original=10, fp32=2, fp8=fp8_ms)
+    found = candidates(worker.tune())
+    assert [found[r.label]["verdict"] for r in (first, second)] == ["failed", second_try]
 
 
 @pytest.mark.parametrize(("fp32_ms", "is_gated"), [(1.05, True), (2, False)])

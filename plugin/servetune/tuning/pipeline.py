@@ -148,16 +148,18 @@ class Pipeline:
                     self._try(maker, variant, best.spent)
 
     def _hopeless(self, maker: Maker, recipe: Recipe) -> str | None:
-        """A second try at a precision may mend its accuracy, but not its speed."""
-        alike = (t.report for t in self._of(maker) if t.recipe.precision == recipe.precision)
-        best = max((report.speedup or 0.0 for report in alike), default=0.0)
+        """A second try at a precision may mend its accuracy, but not its speed.
+
+        If the first could not be timed, the backend's other precision of 8 bits speaks for it.
+        """
+        timed = [t.report for t in self._of(maker) if t.recipe.quantized and t.report.speedup]
+        alike = [report for report in timed if report.precision == recipe.precision] or timed
+        best, precision = max(((r.speedup or 0.0, r.precision) for r in alike), default=(0.0, ""))
         published = (r.speedup or 0.0 for r in self._selection.reports if r.published)
         needed = max([self._min_speedup, *published])
         if recipe.precision not in recipe.unless or not 0 < best < (1 - WORTH_ACCURACY) * needed:
             return None
-        return (
-            f"{recipe.precision} is {best:.2f} times as fast as the original, against {needed:.2f}"
-        )
+        return f"{precision} is {best:.2f} times as fast as the original, against {needed:.2f}"
 
     def _of(self, maker: Maker) -> list[_Tried]:
         return [tried for tried in self._tried if tried.maker is maker]
