@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from servetune.backends.cuda.function import FunctionEngine
+from servetune.backends.cuda.streams import streams_of
 from servetune.backends.inductor.packing import Packing, rooms
 from servetune.data import Data
 
@@ -43,8 +45,10 @@ class Package(FunctionEngine):
         self.device, self._packing = device, description.packing
         self.input_names, self.output_names = description.inputs, description.outputs
         self.dtypes = [getattr(torch, name) for name in description.dtypes]
+        # On the default stream, a request would queue behind each weight's copy.
+        apart = torch.cuda.stream(streams_of(device).main) if device.type == "cuda" else None
         file: Any
-        with safetensors.safe_open(beside(engine, WEIGHTS), "pt") as file:
+        with safetensors.safe_open(beside(engine, WEIGHTS), "pt") as file, apart or nullcontext():
             weights = map(file.get_tensor, description.weights)
             self._weights = [weight.to(device, copy=True) for weight in weights]
         # `aoti_load_package` would import the compiler, and run g++ to learn about the CPU.
