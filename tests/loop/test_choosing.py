@@ -76,12 +76,29 @@ def test_a_precision_that_lost_on_speed_gets_no_second_try(rig, monkeypatch, int
     assert (found["int8-blocks"]["verdict"] != "skipped") == is_built
 
 
+def test_nor_does_one_that_lost_a_race_in_which_the_original_was_slow(rig, monkeypatch):
+    def run_trial(trial):
+        times["original"] = 10 if trial.order.recipe.label == "fp32" else 40
+        quick_trial(trial)
+
+    only(monkeypatch, "fp32", "int8-dynamic", "int8-blocks")
+    times = timed(monkeypatch, original=10, fp32=2, int8_dynamic=4, int8_blocks=5)
+    gated = BOTH | {"min_speedup": 0}  # however slow
+    worker = rig("Smooth", **gated, search_time=0, gate={"max_probability_shift": 1e-5})
+    monkeypatch.setattr("servetune.tuning.served.maker.run_trial", run_trial)
+    found = candidates(worker.tune())
+    assert found["int8-dynamic"]["speedup"] > found["fp32"]["speedup"]
+    assert found["int8-blocks"]["reason"] == "int8-dynamic is 0.50 times as fast as fp32"
+
+
 @pytest.mark.parametrize(("fp8_ms", "second_try"), [(12, "skipped"), (1.5, "failed")])
 def test_one_that_failed_is_as_slow_as_the_other_of_8_bits(rig, monkeypatch, fp8_ms, second_try):
     def run_trial(trial):
         if trial.order.recipe.precision == "int8":
             raise ServeTuneError("It has no convolution in this precision.")
-        quick_trial(trial.but(order=trial.order.but(recipe=first)))
+        if trial.order.recipe.precision == "fp8":  # which the CPU lacks
+            trial = trial.but(order=trial.order.but(recipe=first))
+        quick_trial(trial)
 
     first = Recipe("int8-dynamic", "int8")
     second = Recipe("int8-blocks", "int8", unless=("int8",))

@@ -77,6 +77,18 @@ class _Tried(NamedTuple):
         return verdict == "pass" or (verdict == "skipped" and self.report.speedup is not None)
 
 
+def _lag(report: CandidateReport, needed: float) -> str | None:
+    """How it is too far behind to win. The original's time differs from one race to the next."""
+    near, speedup = 1 - WORTH_ACCURACY, report.speedup or 0.0
+    if report.over_rival is not None and report.over_rival < near:
+        return f"{report.label} is {report.over_rival:.2f} times as fast as {report.rival}"
+    if speedup < near * needed:
+        return (
+            f"{report.label} is {speedup:.2f} times as fast as the original, against {needed:.2f}"
+        )
+    return None
+
+
 class Pipeline:
     def __init__(
         self, source: ModelSource, makers: Iterable[Maker], selection: Selection, settings: Settings
@@ -154,12 +166,10 @@ class Pipeline:
         """
         timed = [t.report for t in self._of(maker) if t.recipe.quantized and t.report.speedup]
         alike = [report for report in timed if report.precision == recipe.precision] or timed
-        best, precision = max(((r.speedup or 0.0, r.precision) for r in alike), default=(0.0, ""))
         published = (r.speedup or 0.0 for r in self._selection.reports if r.published)
         needed = max([self._min_speedup, *published])
-        if recipe.precision not in recipe.unless or not 0 < best < (1 - WORTH_ACCURACY) * needed:
-            return None
-        return f"{precision} is {best:.2f} times as fast as the original, against {needed:.2f}"
+        lags = [_lag(report, needed) for report in alike]
+        return lags[0] if recipe.precision in recipe.unless and lags and all(lags) else None
 
     def _of(self, maker: Maker) -> list[_Tried]:
         return [tried for tried in self._tried if tried.maker is maker]
