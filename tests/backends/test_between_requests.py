@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -38,11 +39,16 @@ def test_requests_run_between_two_steps_and_not_during_one(monkeypatch):
     assert seen == [("step", False), ("pause", True)] * 2
 
 
-def test_a_request_that_does_not_end_holds_up_no_step():
-    steps = iter([None] * 2)
+def test_a_request_that_does_not_end_is_waited_for_once(monkeypatch):
+    def acquire(timeout):
+        waits.append(timeout)
+        return IN_REQUEST.acquire(timeout=timeout)
+
+    steps, waits = iter([None] * 20), []
+    monkeypatch.setattr(runner, "IN_REQUEST", SimpleNamespace(acquire=acquire))
     with ThreadPoolExecutor(1) as pool, IN_REQUEST:
         pool.submit(between_requests, steps).result(60)
-    assert not list(steps)
+    assert not list(steps) and sum(waits) == pytest.approx(runner._PATIENCE, abs=0.01)
 
 
 def test_a_step_that_fails_holds_up_no_request():

@@ -79,16 +79,19 @@ IN_REQUEST = threading.RLock()
 During a capture, another thread's `torch.cuda.synchronize()` or random numbers raise. So the few
 milliseconds of a capture are put between two requests.
 """
-_BREATH, _PATIENCE = 0.01, 0.1  # seconds
+_BREATH, _PATIENCE = 0.01, 0.5  # seconds
 
 
 def between_requests(steps: Iterator[None]) -> None:
-    """Take steps that hold the interpreter, so that a request waits for one of them at the most.
+    """Take steps that hold the interpreter, so that a short request waits for one at the most.
 
-    A long request is not waited for to its end, since this thread also withdraws engines.
+    The waits for their turns add up to `_PATIENCE` at the most: a ban is stored only afterwards.
     """
+    patience = _PATIENCE
     while True:
-        is_mine = IN_REQUEST.acquire(timeout=_PATIENCE)
+        asked = time.monotonic()
+        is_mine = IN_REQUEST.acquire(timeout=max(0.0, patience))
+        patience -= time.monotonic() - asked
         try:
             next(steps)
         except StopIteration:
