@@ -77,18 +77,6 @@ class _Tried(NamedTuple):
         return verdict == "pass" or (verdict == "skipped" and self.report.speedup is not None)
 
 
-def _lag(report: CandidateReport, needed: float) -> str | None:
-    """How it is too far behind to win. The original's time differs from one race to the next."""
-    near, speedup = 1 - WORTH_ACCURACY, report.speedup or 0.0
-    if report.over_rival is not None and report.over_rival < near:
-        return f"{report.label} is {report.over_rival:.2f} times as fast as {report.rival}"
-    if speedup < near * needed:
-        return (
-            f"{report.label} is {speedup:.2f} times as fast as the original, against {needed:.2f}"
-        )
-    return None
-
-
 class Pipeline:
     def __init__(
         self, source: ModelSource, makers: Iterable[Maker], selection: Selection, settings: Settings
@@ -166,10 +154,19 @@ class Pipeline:
         """
         timed = [t.report for t in self._of(maker) if t.recipe.quantized and t.report.speedup]
         alike = [report for report in timed if report.precision == recipe.precision] or timed
-        published = (r.speedup or 0.0 for r in self._selection.reports if r.published)
-        needed = max([self._min_speedup, *published])
-        lags = [_lag(report, needed) for report in alike]
+        lags = list(map(self._lag, alike))
         return lags[0] if recipe.precision in recipe.unless and lags and all(lags) else None
+
+    def _lag(self, report: CandidateReport) -> str | None:
+        """How it is too far behind this build's best. The original's time differs between races."""
+        published = {r.label: r.speedup or 0.0 for r in self._selection.reports if r.published}
+        near, needed = 1 - WORTH_ACCURACY, max([self._min_speedup, *published.values()])
+        if report.rival in published and (times := report.over_rival or 0.0) < near:
+            return f"{report.label} is {times:.2f} times as fast as {report.rival}"
+        if (times := report.speedup or 0.0) < near * needed:
+            against = f"the original, against {needed:.2f}"
+            return f"{report.label} is {times:.2f} times as fast as {against}"
+        return None
 
     def _of(self, maker: Maker) -> list[_Tried]:
         return [tried for tried in self._tried if tried.maker is maker]
