@@ -90,18 +90,21 @@ def test_an_additive_mask_among_the_inputs_is_not_absurd():
     assert len(batches.screened()) == 3
 
 
+# Not `ru_maxrss`, which starts at the parent's.
+PRINT_PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+
+
 def test_memory_at_512_samples_is_about_that_at_16(tmp_path, python):
     # 512 batches hold 128 MiB of inputs, and more of each activation.
     model = toys.mlp(tmp_path / "m.onnx")
     peaks = python(f"""
-import resource
 from servetune import CalibrationSet
 from servetune import collect_ranges
 for count in (16, 512):
     batches = CalibrationSet.from_random({str(model)!r}, "x:1024x64", batches=count)
     for method in {METHODS}:
         collect_ranges({str(model)!r}, batches, method, threads=1)
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    {PRINT_PEAK}
 """)
     few, many = map(int, peaks.split())
     assert many - few < 20 * 1024
@@ -114,12 +117,11 @@ def test_a_deep_model_takes_about_the_memory_of_a_shallow_one(tmp_path, python):
         kind = toys.FLOAT, [2048, 1024]
         toys.save(tmp_path / f"{depth}.onnx", nodes, {"x0": kind}, {f"x{depth}": kind})
     peaks = python(f"""
-import resource
 import numpy as np
 from servetune import collect_ranges
 for depth in (4, 64):
     collect_ranges(f"{tmp_path}/{{depth}}.onnx", [{{"x0": np.ones((2048, 1024), np.float32)}}])
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    {PRINT_PEAK}
 """)
     shallow, deep = map(int, peaks.split())
     assert deep - shallow < 50 * 1024
